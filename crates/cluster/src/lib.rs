@@ -1,0 +1,1 @@
+//! Certificates, upstream control planes and local clusters.

@@ -1,0 +1,1 @@
+//! Registries, archives and the layer store.

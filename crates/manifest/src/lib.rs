@@ -1,0 +1,1 @@
+//! Reads Kubernetes manifests as the API server would.

@@ -1,0 +1,1 @@
+//! Addresses, links and firewall rules for pods.

@@ -1,0 +1,1 @@
+//! Sources, the pod planner and executor, volumes, status and the kubelet API.

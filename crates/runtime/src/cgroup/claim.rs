@@ -1,0 +1,118 @@
+//! Obtains the one subtree that a node or a cluster manages.
+
+use std::io;
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use berth_fault::{Code, Fault, OrFault};
+use berth_state::{Durability, Record};
+
+use super::{Cgroup, hierarchy, read};
+
+impl Record for Cgroup {
+    const VERSION: u32 = 1;
+    const DURABILITY: Durability = Durability::Volatile;
+}
+
+impl Cgroup {
+    /// Returns the subtree that `record` names, or else makes one called `name` and records it.
+    /// Either way the calling process moves into the subtree's child `leaf`.
+    ///
+    /// A parent can choose the subtree for its child by saving a `Cgroup` to `record` first.
+    pub fn claim(record: &Path, name: &str, leaf: &str) -> Result<Self, Fault> {
+        let subtree = match Self::load_live(record).filter(Self::exists) {
+            Some(subtree) => subtree,
+            None => Self::choose(name).map_err(unusable)?,
+        };
+        subtree.require("memory")?;
+        subtree.save(record).or_fault(Code::StateUnusable, || "cannot record berth's cgroup")?;
+        let leaf = subtree.child(leaf);
+        // The move comes first: v2 delegates no controller from a cgroup that holds a process.
+        (subtree.create().and_then(|()| leaf.create()))
+            .and_then(|()| leaf.enter())
+            .and_then(|()| subtree.delegate())
+            .map_err(unusable)?;
+        Ok(subtree)
+    }
+
+    /// Destroys the subtree that `record` names, and then the record. Can be repeated.
+    /// The caller must not be inside the subtree.
+    pub fn release(record: &Path) -> io::Result<()> {
+        if let Some(subtree) = Self::load_live(record) {
+            subtree.destroy()?;
+        }
+        berth_state::remove_tree(record)
+    }
+
+    fn choose(name: &str) -> io::Result<Self> {
+        if Path::new("/run/systemd/system").is_dir() {
+            return delegated_scope(name);
+        }
+        match Self::current()? {
+            // Beneath our own, so that any limit on us also holds for the pods.
+            own @ Self::V1(_) => Ok(own.child(name)),
+            // Our own cgroup holds the caller's shell, so it cannot have children with limits.
+            Self::V2(_) => {
+                let root = Self::V2(hierarchy::MOUNT.into());
+                root.delegate()?;
+                Ok(root.child(name))
+            }
+        }
+    }
+
+    fn require(&self, controller: &str) -> Result<(), Fault> {
+        let offered = match self {
+            Self::V1(_) => self.folder(controller).is_some(),
+            Self::V2(_) => read(&Path::new(hierarchy::MOUNT).join("cgroup.controllers"))
+                .is_ok_and(|names| names.split_whitespace().any(|name| name == controller)),
+        };
+        if offered {
+            return Ok(());
+        }
+        Err(Fault::new(Code::CgroupUnusable, format!("this host has no {controller} cgroup"))
+            .fix(format!("boot with cgroup_enable={controller} on the kernel's command line")))
+    }
+}
+
+/// Asks systemd for a scope that holds this process and that systemd will leave alone.
+fn delegated_scope(name: &str) -> io::Result<Cgroup> {
+    let pid = std::process::id().to_string();
+    // With the pid, since an earlier scope of this name may not have been collected yet.
+    let scope = format!("{name}-{pid}.scope");
+    let output = Command::new("busctl")
+        .args(["call", "org.freedesktop.systemd1", "/org/freedesktop/systemd1"])
+        .args(["org.freedesktop.systemd1.Manager", "StartTransientUnit", "ssa(sv)a(sa(sv))"])
+        .args([&scope, "fail", "4", "PIDs", "au", "1", &pid, "Delegate", "b", "true"])
+        .args(["TasksMax", "t", &u64::MAX.to_string(), "OOMPolicy", "s", "continue", "0"])
+        .output()
+        .map_err(|error| io::Error::new(error.kind(), format!("running busctl: {error}")))?;
+    if !output.status.success() {
+        let reason = String::from_utf8_lossy(&output.stderr);
+        return Err(io::Error::other(format!("systemd refused {scope}: {}", reason.trim())));
+    }
+    // The call only queues a job.
+    let deadline = Instant::now() + Duration::from_secs(30);
+    while Instant::now() < deadline {
+        let own = Cgroup::current()?;
+        if own.folders().all(|folder| folder.ends_with(&scope)) {
+            return Ok(own);
+        }
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    Err(io::Error::other(format!("systemd never moved this process into {scope}")))
+}
+
+fn unusable(error: io::Error) -> Fault {
+    let fault = Fault::new(Code::CgroupUnusable, "cannot create berth's cgroup").caused_by(&error);
+    match error.kind() {
+        io::ErrorKind::ReadOnlyFilesystem | io::ErrorKind::PermissionDenied => {
+            fault.fix("make /sys/fs/cgroup writable; in a container, run it privileged")
+        }
+        io::ErrorKind::ResourceBusy => fault.fix(
+            "move the processes of the root cgroup into a child: mkdir /sys/fs/cgroup/init && \
+             xargs -n1 </sys/fs/cgroup/cgroup.procs >/sys/fs/cgroup/init/cgroup.procs",
+        ),
+        _ => fault,
+    }
+}

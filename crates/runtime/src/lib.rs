@@ -1,0 +1,6 @@
+//! The keeper, the container launcher, cgroups and logs.
+
+mod cgroup;
+mod sys;
+
+pub use cgroup::Cgroup;

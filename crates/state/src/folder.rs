@@ -1,0 +1,116 @@
+//! Folders: removing one without crossing a mount, and reaching sockets in a deep one.
+
+use std::ffi::{CStr, CString};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{self, AtFlags, CWD, Dir, Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
+
+/// An open folder. A Unix socket's path may have only 107 bytes, and a state folder's may be
+/// longer, so sockets are named through this descriptor.
+#[derive(Debug)]
+pub struct Folder(OwnedFd);
+
+impl Folder {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        Ok(Self(fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?))
+    }
+
+    /// A short path to `name` in this folder, valid in this process while `self` lives.
+    pub fn short_path(&self, name: &str) -> PathBuf {
+        format!("/proc/self/fd/{}/{name}", self.0.as_raw_fd()).into()
+    }
+}
+
+/// Removes `path` and all beneath it. Succeeds if it is already gone.
+///
+/// It never follows a symlink and never enters a mount, `path` itself included: it fails with
+/// `CrossesDevices` instead, because what is mounted there is someone's data. It holds two
+/// descriptors at most, however deep a tree a container has made.
+pub fn remove_tree(path: &Path) -> io::Result<()> {
+    let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
+        return Err(io::Error::other(format!("refusing to remove {}", path.display())));
+    };
+    let parent = if parent.as_os_str().is_empty() { Path::new(".") } else { parent };
+    let mut here = match fs::openat(CWD, parent, READ_FOLDER, Mode::empty()) {
+        Err(Errno::NOENT) => return Ok(()),
+        other => other?,
+    };
+    // For each level entered: the names still to remove there. The last of them is being emptied.
+    let mut levels = vec![vec![CString::new(name.as_encoded_bytes())?]];
+    while let Some(names) = levels.last_mut() {
+        let Some(name) = names.last() else {
+            levels.pop();
+            if let Some(emptied) = levels.last_mut().and_then(Vec::pop) {
+                here = fs::openat(&here, c"..", READ_FOLDER, Mode::empty())?;
+                fs::unlinkat(&here, &emptied, AtFlags::REMOVEDIR)?;
+            }
+            continue;
+        };
+        match fs::unlinkat(&here, name, AtFlags::empty()) {
+            Ok(()) | Err(Errno::NOENT) => drop(names.pop()),
+            Err(Errno::ISDIR) => {
+                here = enter(here.as_fd(), name)?;
+                levels.push(entries(here.as_fd())?);
+            }
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(())
+}
+
+const READ_FOLDER: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
+
+fn enter(parent: BorrowedFd<'_>, name: &CStr) -> io::Result<OwnedFd> {
+    let resolve = ResolveFlags::NO_XDEV | ResolveFlags::NO_SYMLINKS;
+    Ok(fs::openat2(parent, name, READ_FOLDER, Mode::empty(), resolve)?)
+}
+
+fn entries(folder: BorrowedFd<'_>) -> io::Result<Vec<CString>> {
+    let mut names = Vec::new();
+    for entry in Dir::read_from(folder)? {
+        let entry = entry?;
+        if ![c".", c".."].contains(&entry.file_name()) {
+            names.push(entry.file_name().to_owned());
+        }
+    }
+    Ok(names)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn removes_a_tree_but_not_what_it_links_to() {
+        let root = tempfile::tempdir().unwrap();
+        let (tree, kept) = (root.path().join("tree"), root.path().join("kept"));
+        std::fs::create_dir_all(tree.join("a/b/c")).unwrap();
+        std::fs::create_dir_all(tree.join("d")).unwrap();
+        std::fs::create_dir(&kept).unwrap();
+        std::fs::write(kept.join("file"), "").unwrap();
+        std::fs::write(tree.join("a/b/file"), "").unwrap();
+        std::os::unix::fs::symlink(&kept, tree.join("a/link")).unwrap();
+
+        remove_tree(&tree).unwrap();
+        remove_tree(&tree).unwrap();
+        assert!(!tree.exists());
+        assert!(kept.join("file").exists());
+    }
+
+    #[test]
+    fn stops_at_a_mount() {
+        berth_rig::sealed(|| {
+            let root = berth_rig::scratch();
+            let at = root.display();
+            berth_rig::sh(&format!(
+                "cd {at}; mkdir -p data tree/bound; touch data/file; mount --bind data tree/bound"
+            ));
+            let error = remove_tree(&root.join("tree")).unwrap_err();
+            assert_eq!(error.kind(), io::ErrorKind::CrossesDevices);
+            assert!(root.join("data/file").exists());
+        });
+    }
+}
