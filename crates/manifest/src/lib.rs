@@ -1,1 +1,30 @@
 //! Reads Kubernetes manifests as the API server would.
+//!
+//! [`read`] turns files into [`Document`]s, which may be of any kind and remember their lines.
+//! [`objects`] turns those into what a node can run by itself: checked against the API's types,
+//! defaulted and validated. Either returns everything or only [`Errors`], so that nothing is ever
+//! half applied.
+
+mod defaults;
+mod document;
+mod error;
+mod input;
+mod intake;
+mod kind;
+pub mod limits;
+mod object;
+mod path;
+pub mod quantity;
+mod replicas;
+mod shape;
+mod suggest;
+mod syntax;
+
+pub use document::{Document, Located, Origin};
+pub use error::{Error, Errors};
+pub use input::{parse, read};
+pub use intake::objects;
+pub use kind::Kind;
+pub use object::{Object, ObjectKey};
+pub use path::FieldPath;
+pub use replicas::{TEMPLATE_HASH_LABEL, replicas};
