@@ -1,1 +1,29 @@
 //! Addresses, links and firewall rules for pods.
+//!
+//! A [`Vpc`] is one node's pod network: a routed veth for each pod, and one nftables table. A
+//! [`Lan`] is the wire between the nodes of a local cluster. Both are made over netlink, in a
+//! [`Namespace`] that the caller names.
+//!
+//! This crate keeps no records and knows nothing of Kubernetes. Each link, route and table that it
+//! makes on a host carries its owner's tag, so the kernel alone shows what there is to undo.
+
+mod addresses;
+mod egress;
+mod firewall;
+mod lan;
+mod namespace;
+mod netlink;
+mod ranges;
+mod sweep;
+mod tag;
+mod veth;
+mod vpc;
+mod worker;
+
+pub use addresses::Addresses;
+pub use egress::default_address;
+pub use ipnet::Ipv4Net;
+pub use lan::Lan;
+pub use namespace::Namespace;
+pub use ranges::claim_range;
+pub use vpc::Vpc;

@@ -1,0 +1,61 @@
+//! The names by which one owner's links, routes and table are told from everything else on a host.
+
+use std::net::Ipv4Addr;
+
+use berth_fault::{Code, Fault};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Tag(u32);
+
+impl Tag {
+    pub fn parse(text: &str) -> Result<Self, Fault> {
+        match u32::from_str_radix(text, 16) {
+            Ok(bits) if format!("{bits:08x}") == text => Ok(Self(bits)),
+            _ => Err(Fault::new(Code::NetworkSetupFailed, "a network's tag is malformed")
+                .evidence(format!("{text:?} is not 8 lower-case hex digits"))),
+        }
+    }
+
+    /// A route has no name, so the tag goes into its metric.
+    pub fn metric(self) -> u32 {
+        self.0
+    }
+
+    pub fn table(self) -> String {
+        format!("berth-{:08x}", self.0)
+    }
+
+    /// How every link's name starts. It leaves 6 of the kernel's 15 bytes.
+    pub fn link_prefix(self) -> String {
+        format!("b{:08x}", self.0)
+    }
+
+    /// The host's end of a pod's veth: unique in any range up to a /8.
+    pub fn pod_link(self, address: Ipv4Addr) -> String {
+        format!("{}{:06x}", self.link_prefix(), address.to_bits() & 0xff_ffff)
+    }
+
+    pub fn uplink(self) -> String {
+        format!("{}uplink", self.link_prefix())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_hold_the_whole_tag() {
+        let tag = Tag::parse("00c0ffee").unwrap();
+        assert_eq!(tag.table(), "berth-00c0ffee");
+        assert_eq!(tag.pod_link(Ipv4Addr::new(10, 244, 0, 7)), "b00c0ffeef40007");
+        assert_eq!(tag.uplink(), "b00c0ffeeuplink");
+    }
+
+    #[test]
+    fn a_tag_is_eight_hex_digits() {
+        for text in ["", "c0ffee", "+0c0ffee", "00C0FFEE", "000c0ffee", "berth-00"] {
+            assert!(Tag::parse(text).is_err(), "{text}");
+        }
+    }
+}
