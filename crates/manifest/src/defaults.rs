@@ -28,7 +28,7 @@ pub(crate) fn apply(value: &mut Value, shape: &Shape) {
 
 fn fill(type_name: &str, value: &mut Value) {
     match type_name {
-        "Deployment" | "PodTemplateSpec" => default(value, "metadata", json!({})),
+        "PodTemplateSpec" => default(value, "metadata", json!({})),
         "DeploymentSpec" => {
             default(value, "replicas", 1);
             default(value, "revisionHistoryLimit", 10);

@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use crate::replicas::spell;
 use crate::shape::{Shape, conform};
+use crate::validate::validate;
 use crate::{Document, Error, Errors, Kind, Located, Object, Origin, defaults};
 
 /// What `kubectl get -o yaml` prints in `metadata` that only a server may set.
@@ -53,10 +54,11 @@ pub fn objects(
 fn object(document: &Document, default_namespace: &str) -> Result<Option<Object>, Errors> {
     let Some(kind) = Kind::of(document)? else { return Ok(None) };
     let shape = Shape::of(kind);
-    let (mut value, errors) = conform(&without_server_fields(document, shape), shape, document);
+    let (mut value, malformed) = conform(&without_server_fields(document, shape), shape, document);
     identify(&mut value["metadata"], default_namespace);
     defaults::apply(&mut value, shape);
-    let mut object = Object::from_value(kind, errors.or(value)?)
+    let value = validate(&value, shape, document, malformed).or(value)?;
+    let mut object = Object::from_value(kind, value)
         .map_err(|error| Error::at(document.origin.clone(), error.to_string()))?;
 
     if let Object::Secret(secret) = &mut object {

@@ -19,6 +19,7 @@ mod replicas;
 mod shape;
 mod suggest;
 mod syntax;
+mod validate;
 
 pub use document::{Document, Located, Origin};
 pub use error::{Error, Errors};
