@@ -88,12 +88,13 @@ impl Firewall {
     fn ruleset(&self, range: Ipv4Net, gateway: Ipv4Addr) -> nlink::Result<Transaction> {
         let table = self.tag.table();
         let chain = |name| Chain::new(table.as_str(), name).map(|chain| chain.family(Family::Inet));
-        let mut batch = self.connection.transaction().add_table(&table, Family::Inet);
+        // Unlike `add`, `update` accepts what exists and makes what does not.
+        let mut batch = self.connection.transaction().update_table(&table, Family::Inet, 0);
         for name in [POD_RANGES, SERVICE_RANGES] {
-            batch = batch.add_chain(chain(name)?);
+            batch = batch.update_chain(chain(name)?);
         }
         for name in [SOURCE_CHECK, REFUSE] {
-            batch = batch.add_chain(chain(name)?).flush_chain(&table, name, Family::Inet);
+            batch = batch.update_chain(chain(name)?).flush_chain(&table, name, Family::Inet);
         }
         // The guard runs before connection tracking. The filters run after every DNAT hook, so
         // they see only service addresses that no proxy translated.
@@ -105,7 +106,7 @@ impl Firewall {
             (POSTROUTING, BaseChain::nat(NatHook::Postrouting, Priority::SrcNat)),
         ] {
             batch =
-                batch.add_chain(chain(name)?.base(hook)).flush_chain(&table, name, Family::Inet);
+                batch.update_chain(chain(name)?.base(hook)).flush_chain(&table, name, Family::Inet);
         }
         Ok(self.rules(range, gateway)?.into_iter().fold(batch, Transaction::add_rule))
     }

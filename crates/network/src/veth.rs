@@ -14,6 +14,7 @@ use crate::Namespace;
 use crate::netlink::{self, Attempt, Links};
 
 const INNER_NAME: &str = "eth0";
+const MAC_PREFIX: [u8; 2] = [0x02, b'b'];
 
 /// What a pair should look like.
 pub(crate) struct Veth<'a> {
@@ -38,7 +39,7 @@ impl Veth<'_> {
     /// Makes the pair, replacing an earlier one. It carries packets when this returns.
     pub async fn connect(&self, outer: &Links) -> Result<(), Fault> {
         let inner = netlink::links(self.inner)?;
-        self.create(outer).await?;
+        self.create(outer, &inner).await?;
         let outer_index = netlink::link_index(outer, self.name).await?;
         let inner_index = netlink::link_index(&inner, INNER_NAME).await?;
         self.set_up_outer(outer, outer_index).await.to(|| format!("set up {}", self.name))?;
@@ -49,7 +50,7 @@ impl Veth<'_> {
         netlink::await_carrier(outer, self.name).await
     }
 
-    async fn create(&self, outer: &Links) -> Result<(), Fault> {
+    async fn create(&self, outer: &Links, inner: &Links) -> Result<(), Fault> {
         let pair = || {
             VethLink::new(self.name, INNER_NAME)
                 .mtu(self.mtu)
@@ -60,6 +61,9 @@ impl Veth<'_> {
         let mut created = outer.add_link(pair()).await;
         if created.as_ref().is_err_and(nlink::Error::is_already_exists) {
             netlink::delete_link(outer, self.name).await?;
+            if is_ours(inner).await? {
+                netlink::delete_link(inner, INNER_NAME).await?;
+            }
             created = outer.add_link(pair()).await;
         }
         created.to(|| format!("create the veth pair {} and {INNER_NAME}", self.name))
@@ -101,11 +105,17 @@ impl Veth<'_> {
     }
 }
 
+/// Whether the namespace has an `eth0` that we made. Nobody else's is ever replaced.
+async fn is_ours(inner: &Links) -> Result<bool, Fault> {
+    let link = netlink::find_link(inner, INNER_NAME).await?;
+    Ok(link.is_some_and(|link| link.address().is_some_and(|mac| mac.starts_with(&MAC_PREFIX))))
+}
+
 /// A locally administered MAC address that follows from `address`, so that a link made again is the
 /// same to its neighbours.
 pub(crate) fn mac(address: Ipv4Addr) -> [u8; 6] {
     let [a, b, c, d] = address.octets();
-    [0x02, b'b', a, b, c, d]
+    [MAC_PREFIX[0], MAC_PREFIX[1], a, b, c, d]
 }
 
 /// A permanent entry needs no ARP exchange, and does not count against the limit of 1,024 learned

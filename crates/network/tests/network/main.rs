@@ -1,0 +1,7 @@
+//! Real packets between namespaces, each test on a sealed host of its own.
+
+mod guards;
+mod host;
+mod lan;
+mod pods;
+mod world;
