@@ -1,1 +1,45 @@
-//! Certificates, upstream control planes and local clusters.
+//! Local clusters: an upstream control plane, and nodes that are sets of namespaces.
+//!
+//! [`Cluster::create`] writes what lasts (certificate authorities and a record) and starts one
+//! [supervisor](Cluster::supervise), which builds all that a reboot ends: cgroups, the network, the
+//! nodes' namespaces and the processes. [`Cluster::delete`] needs the help of none of them.
+
+mod cluster;
+mod create;
+mod delete;
+mod files;
+mod host;
+mod name;
+mod pki;
+mod programs;
+mod supervisor;
+mod sys;
+
+use std::path::{Path, PathBuf};
+
+use berth_fault::{Code, Fault};
+use serde::{Deserialize, Serialize};
+
+pub use cluster::{Cluster, State, Summary};
+pub use create::{CreateOptions, Created};
+pub use delete::ReleaseLeases;
+pub use name::ClusterName;
+pub use programs::{Cache, Programs, Source};
+
+/// What berth's nodes need in any cluster, as YAML.
+pub const MANIFESTS: &str = include_str!("manifests.yaml");
+
+/// The administrator's kubeconfig of the local cluster `name`.
+pub fn kubeconfig_path(state: &Path, name: &str) -> Result<PathBuf, Fault> {
+    let name = name.parse().map_err(|reason| Fault::new(Code::ClusterNotFound, reason))?;
+    Cluster::at(state, name)?.kubeconfig()
+}
+
+/// How far a slow operation has come.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Progress {
+    /// A phase begins, and the one before it is complete.
+    Phase(String),
+    /// The current phase has transferred `done` of `total` bytes.
+    Bytes { done: u64, total: u64 },
+}

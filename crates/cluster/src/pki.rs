@@ -1,0 +1,259 @@
+//! A cluster's certificate authorities, and the certificates and kubeconfigs that they sign.
+//!
+//! Only the authorities and the service account key last. The supervisor issues every other
+//! certificate as it starts, so each one names the addresses of that run.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use berth_fault::{Code, Fault};
+use berth_state::Durability;
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
+    Issuer, KeyPair, KeyUsagePurpose,
+};
+
+use crate::files::{self, OrCannot, PRIVATE};
+use crate::name::ClusterName;
+
+const LIFETIME: Duration = Duration::from_hours(10 * 365 * 24);
+/// Lets the clock step back a little after a certificate is made.
+const BACKDATING: Duration = Duration::from_hours(1);
+
+/// Each authority vouches for one kind of peer, so a certificate opens only the door it is for.
+#[derive(Clone, Copy, Debug)]
+pub enum Authority {
+    /// The API server, its clients and the nodes.
+    Cluster,
+    /// etcd, and the API server as its only client.
+    Etcd,
+    /// The API server, when it speaks for a user to an aggregated API.
+    FrontProxy,
+}
+
+impl Authority {
+    fn stem(self) -> &'static str {
+        match self {
+            Self::Cluster => "ca",
+            Self::Etcd => "etcd-ca",
+            Self::FrontProxy => "front-proxy-ca",
+        }
+    }
+}
+
+/// Who a certificate says that its holder is.
+#[derive(Clone, Debug)]
+pub struct Identity {
+    name: String,
+    group: Option<&'static str>,
+    /// The hostnames and addresses that it may serve.
+    hosts: Vec<String>,
+    client: bool,
+}
+
+impl Identity {
+    pub fn client(name: &str) -> Self {
+        Self { name: name.into(), group: None, hosts: Vec::new(), client: true }
+    }
+
+    pub fn administrator(name: &str) -> Self {
+        Self { group: Some("system:masters"), ..Self::client(name) }
+    }
+
+    pub fn node(name: &str) -> Self {
+        Self { group: Some("system:nodes"), ..Self::client(&format!("system:node:{name}")) }
+    }
+
+    pub fn server(name: &str, hostnames: &[&str], addresses: &[Ipv4Addr]) -> Self {
+        let hostnames = hostnames.iter().map(ToString::to_string);
+        let hosts = hostnames.chain(addresses.iter().map(ToString::to_string)).collect();
+        Self { hosts, client: false, ..Self::client(name) }
+    }
+
+    /// A member of etcd, which dials its peers with the certificate that it serves.
+    pub fn peer(name: &str, address: Ipv4Addr) -> Self {
+        Self { client: true, ..Self::server(name, &[], &[address]) }
+    }
+
+    fn params(&self) -> Result<CertificateParams, rcgen::Error> {
+        let mut params = CertificateParams::new(self.hosts.clone())?;
+        params.distinguished_name = DistinguishedName::new();
+        if let Some(group) = self.group {
+            params.distinguished_name.push(DnType::OrganizationName, group);
+        }
+        params.distinguished_name.push(DnType::CommonName, self.name.as_str());
+        params.not_before = (SystemTime::now() - BACKDATING).into();
+        params.not_after = (SystemTime::now() + LIFETIME).into();
+        Ok(params)
+    }
+}
+
+/// A certificate and its key, in PEM.
+struct Pair {
+    certificate: String,
+    key: String,
+}
+
+impl Pair {
+    fn authority(name: &str) -> Result<Self, rcgen::Error> {
+        let mut params = Identity::client(name).params()?;
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::DigitalSignature];
+        let key = KeyPair::generate()?;
+        Ok(Self { certificate: params.self_signed(&key)?.pem(), key: key.serialize_pem() })
+    }
+
+    fn sign(&self, identity: &Identity) -> Result<Self, rcgen::Error> {
+        let issuer = Issuer::from_ca_cert_pem(&self.certificate, KeyPair::from_pem(&self.key)?)?;
+        let mut params = identity.params()?;
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.use_authority_key_identifier_extension = true;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        if identity.client {
+            params.insert_extended_key_usage(ExtendedKeyUsagePurpose::ClientAuth);
+        }
+        if !identity.hosts.is_empty() {
+            params.insert_extended_key_usage(ExtendedKeyUsagePurpose::ServerAuth);
+        }
+        let key = KeyPair::generate()?;
+        Ok(Self { certificate: params.signed_by(&key, &issuer)?.pem(), key: key.serialize_pem() })
+    }
+}
+
+/// A folder of `STEM.crt` and `STEM.key` files.
+#[derive(Debug)]
+pub struct Pki {
+    folder: PathBuf,
+}
+
+impl Pki {
+    /// Makes new authorities and a new service account key in `folder`.
+    pub fn create(folder: &Path) -> Result<Self, Fault> {
+        files::make_folder(folder, PRIVATE)?;
+        let pki = Self::at(folder);
+        for authority in [Authority::Cluster, Authority::Etcd, Authority::FrontProxy] {
+            let pair = Pair::authority(&format!("berth-{}", authority.stem())).map_err(unsigned)?;
+            pki.save(authority.stem(), &pair, Durability::Durable)?;
+        }
+        let key = KeyPair::generate().map_err(unsigned)?.serialize_pem();
+        files::write_secret(&pki.path("service-account.key"), &key, Durability::Durable)?;
+        Ok(pki)
+    }
+
+    pub fn at(folder: &Path) -> Self {
+        Self { folder: folder.into() }
+    }
+
+    pub fn path(&self, file: &str) -> PathBuf {
+        self.folder.join(file)
+    }
+
+    /// Writes `STEM.crt` and `STEM.key` for `identity`.
+    pub fn issue(
+        &self,
+        stem: &str,
+        authority: Authority,
+        identity: &Identity,
+    ) -> Result<(), Fault> {
+        let pair = self.load(authority)?.sign(identity).map_err(unsigned)?;
+        self.save(stem, &pair, Durability::Volatile)
+    }
+
+    /// A kubeconfig that holds a new credential for `identity`, and refers to no other file.
+    pub fn kubeconfig(
+        &self,
+        cluster: &ClusterName,
+        server: SocketAddr,
+        identity: &Identity,
+    ) -> Result<String, Fault> {
+        let authority = self.load(Authority::Cluster)?;
+        let pair = authority.sign(identity).map_err(unsigned)?;
+        let [authority, certificate, key] = [authority.certificate, pair.certificate, pair.key]
+            .map(|pem| BASE64_STANDARD.encode(pem));
+        Ok(format!(
+            "\
+apiVersion: v1
+kind: Config
+current-context: berth-{cluster}
+contexts:
+  - name: berth-{cluster}
+    context:
+      cluster: berth-{cluster}
+      user: berth-{cluster}
+clusters:
+  - name: berth-{cluster}
+    cluster:
+      server: https://{server}
+      certificate-authority-data: {authority}
+users:
+  - name: berth-{cluster}
+    user:
+      client-certificate-data: {certificate}
+      client-key-data: {key}
+"
+        ))
+    }
+
+    fn save(&self, stem: &str, pair: &Pair, durability: Durability) -> Result<(), Fault> {
+        files::write_secret(&self.path(&format!("{stem}.key")), &pair.key, durability)?;
+        files::write_secret(&self.path(&format!("{stem}.crt")), &pair.certificate, durability)
+    }
+
+    fn load(&self, authority: Authority) -> Result<Pair, Fault> {
+        let read = |extension| {
+            let path = self.path(authority.stem()).with_extension(extension);
+            std::fs::read_to_string(&path).or_cannot("read", &path)
+        };
+        Ok(Pair { certificate: read("crt")?, key: read("key")? })
+    }
+}
+
+fn unsigned(error: rcgen::Error) -> Fault {
+    Fault::new(Code::ClusterStartFailed, "cannot make a certificate").caused_by(&error)
+}
+
+#[cfg(test)]
+mod tests {
+    use x509_parser::pem::parse_x509_pem;
+
+    use super::*;
+
+    /// The subject, whether it may dial and serve, and the authorities whose signature it bears.
+    fn describe(authority: Authority, identity: &Identity) -> String {
+        let folder = tempfile::tempdir().unwrap();
+        let pki = Pki::create(folder.path()).unwrap();
+        pki.issue("leaf", authority, identity).unwrap();
+        let read = |stem: &str| {
+            parse_x509_pem(&std::fs::read(pki.path(&format!("{stem}.crt"))).unwrap()).unwrap().1
+        };
+        let leaf = read("leaf");
+        let leaf = leaf.parse_x509().unwrap();
+        assert!(!leaf.is_ca());
+        let signed = |stem: &&str| {
+            leaf.verify_signature(Some(read(stem).parse_x509().unwrap().public_key())).is_ok()
+        };
+        let signers: Vec<_> =
+            ["ca", "etcd-ca", "front-proxy-ca"].into_iter().filter(signed).collect();
+        let usage = leaf.extended_key_usage().unwrap().unwrap().value;
+        let (dials, serves) = (usage.client_auth, usage.server_auth);
+        format!("{} dials={dials} serves={serves} {signers:?}", leaf.subject())
+    }
+
+    #[test]
+    fn a_certificate_is_good_for_one_role() {
+        assert_eq!(
+            describe(Authority::Cluster, &Identity::node("dev-node-0")),
+            r#"O=system:nodes, CN=system:node:dev-node-0 dials=true serves=false ["ca"]"#
+        );
+        assert_eq!(
+            describe(Authority::Cluster, &Identity::server("api", &["localhost"], &[])),
+            r#"CN=api dials=false serves=true ["ca"]"#
+        );
+        assert_eq!(
+            describe(Authority::Etcd, &Identity::peer("etcd", Ipv4Addr::LOCALHOST)),
+            r#"CN=etcd dials=true serves=true ["etcd-ca"]"#
+        );
+    }
+}

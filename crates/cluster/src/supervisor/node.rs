@@ -1,0 +1,85 @@
+//! How a node is run: its host, its credentials, its cgroup and its daemon's arguments.
+
+use std::ffi::OsString;
+use std::net::Ipv4Addr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use berth_fault::{Code, Fault, OrFault};
+use berth_state::Record;
+
+use super::Supervisor;
+use crate::cluster::NodeSpec;
+use crate::files::{self, PRIVATE, bad_record};
+use crate::host::{Anchor, BERTH_FOLDER, Host, HostSpec};
+use crate::name::short_node_name;
+use crate::pki::{Authority, Identity};
+
+/// A node that lacks only its daemon.
+pub struct Node {
+    pub name: String,
+    pub address: Ipv4Addr,
+    pub anchor: Anchor,
+    /// berth's executable, as the node sees it.
+    berth: PathBuf,
+    folder: PathBuf,
+}
+
+impl Supervisor<'_> {
+    pub(super) async fn prepare_node(&self, &NodeSpec { index }: &NodeSpec) -> Result<Node, Fault> {
+        let name = self.cluster.name().node(index);
+        let (network, address) = self.lan.add_host(index).await?;
+        self.issue_kubeconfig(&name, &Identity::node(&name))?;
+        self.pki.issue(
+            &name,
+            Authority::Cluster,
+            &Identity::server(&name, &[&name], &[address]),
+        )?;
+
+        let folder = self.cluster.nodes_folder().join(&name);
+        files::make_folder(&folder, PRIVATE)?;
+        // The daemon claims the subtree that it finds recorded, and moves into a leaf of it.
+        let cgroup = self.child_cgroup(&short_node_name(index))?;
+        cgroup.save(&folder.join("cgroup.json")).map_err(bad_record)?;
+
+        let mut berth_folder = std::env::current_exe()
+            .or_fault(Code::ClusterStartFailed, || "cannot find berth's executable")?;
+        let berth = Path::new(BERTH_FOLDER).join(berth_folder.file_name().unwrap_or_default());
+        berth_folder.pop();
+        let storage = self.cluster.hosts_folder().join(&name);
+        files::make_folder(&storage, PRIVATE)?;
+        let state = self.cluster.state().into();
+        let host = HostSpec { name: name.clone(), address, storage, state, berth_folder };
+        let anchor = Anchor::create(host, network).await?;
+        Ok(Node { name, address, anchor, berth, folder })
+    }
+
+    pub(super) fn node_daemon(&self, node: &Node) -> Result<Command, Fault> {
+        let Node { name, .. } = node;
+        // The supervisor's main thread stays on the real host, so these paths lead there from
+        // inside the node. A later `docker login` is seen even if it creates the file's folder.
+        let real_host = format!("/proc/{}", std::process::id());
+        let mut docker_config = OsString::from(format!("{real_host}/root"));
+        docker_config.push(&self.spec.docker_config);
+
+        let mut command = Command::new(&node.berth);
+        command.arg("--state-dir").arg(self.cluster.state()).arg("node");
+        command.args(["--node-name", name, "--node-ip", &node.address.to_string()]);
+        command.arg("--node-dir").arg(&node.folder);
+        command.arg("--kubeconfig").arg(self.pki.path(&format!("{name}.kubeconfig")));
+        command.arg("--tls-cert-file").arg(self.pki.path(&format!("{name}.crt")));
+        command.arg("--tls-private-key-file").arg(self.pki.path(&format!("{name}.key")));
+        command.arg("--client-ca-file").arg(self.pki.path("ca.crt"));
+        command.arg("--pull-netns").arg(format!("{real_host}/ns/net"));
+        command.arg("--docker-config").arg(docker_config);
+        // The rest of the environment stays, for its proxy and trust settings. This may name a
+        // folder that only the real host has.
+        command.env_remove("TMPDIR");
+
+        let host = Host::open(node.anchor).or_fault(Code::ClusterStartFailed, || {
+            format!("cannot enter the namespaces of {name}")
+        })?;
+        host.hold(&mut command);
+        Ok(command)
+    }
+}
