@@ -1,0 +1,200 @@
+//! Pulling: choose an endpoint and credentials, then stream each missing layer into the store.
+
+use std::collections::HashSet;
+use std::io;
+use std::sync::Arc;
+
+use berth_fault::{Code, Fault};
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use tokio::sync::mpsc;
+use tokio_util::io::{StreamReader, SyncIoBridge};
+
+use crate::layer::{Expected, PARALLEL};
+use crate::manifest::{self, Configuration, Descriptor, Document, Manifest};
+use crate::registry::{Endpoint, Session};
+use crate::store::{Naming, Work};
+use crate::{Digest, Image, Keychain, Reference, Registries, Store, limits};
+
+#[derive(Clone, Default)]
+pub struct PullOptions {
+    pub keychain: Keychain,
+    pub registries: Registries,
+    /// Called on the pull's own task, so it must not block.
+    pub progress: Option<Arc<dyn Fn(Progress) + Send + Sync>>,
+}
+
+/// A step of a pull. A layer goes by its digest in the manifest, and sizes are compressed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Progress {
+    /// The store has the layer already.
+    Present {
+        layer: Digest,
+    },
+    Downloading {
+        layer: Digest,
+        done: u64,
+        total: u64,
+    },
+    /// The layer is verified and in the store.
+    Stored {
+        layer: Digest,
+    },
+    /// A request failed and will be tried again, here or at the next endpoint.
+    Retrying {
+        reason: String,
+    },
+}
+
+impl PullOptions {
+    pub(crate) fn report(&self, progress: Progress) {
+        if let Some(report) = &self.progress {
+            report(progress);
+        }
+    }
+}
+
+impl Store {
+    /// Asks the registry what `reference` means now, fetches what the store lacks of it, and records
+    /// the name for `tenant`. Dropping the future stops the pull and keeps the finished layers.
+    pub async fn pull(
+        &self,
+        tenant: &str,
+        reference: &Reference,
+        options: &PullOptions,
+    ) -> Result<Image, Fault> {
+        let (mirrors, last) = options.registries.endpoints(reference)?;
+        let pull = Pull { store: self, tenant, reference, options };
+        let mut evidence = Vec::new();
+        for mirror in &mirrors {
+            match pull.at(mirror).await {
+                Err(fault) if fault.code != Code::StateUnusable => {
+                    let reason = format!("mirror {}: {}", mirror.host, fault.summary);
+                    options.report(Progress::Retrying { reason: reason.clone() });
+                    evidence.push(reason);
+                }
+                outcome => return outcome,
+            }
+        }
+        pull.at(&last).await.map_err(|fault| evidence.into_iter().fold(fault, Fault::evidence))
+    }
+}
+
+struct Pull<'a> {
+    store: &'a Store,
+    tenant: &'a str,
+    reference: &'a Reference,
+    options: &'a PullOptions,
+}
+
+impl Pull<'_> {
+    /// Pulls from one endpoint, trying each matching credential and then none.
+    async fn at(&self, endpoint: &Endpoint) -> Result<Image, Fault> {
+        // Matched by the endpoint's own host: a mirror never sees another registry's password.
+        let found = self.options.keychain.find(&endpoint.host, &endpoint.repository).await;
+        let credentials = found.credentials.into_iter().chain(endpoint.credential.clone());
+        let mut session = Session::open(endpoint, self.reference, self.options).await?;
+        let mut refusal = None;
+        for credential in credentials.map(Some).chain([None]) {
+            session.act_as(credential);
+            match self.resolve(&session).await {
+                Ok((digest, manifest)) => return self.fetch(&session, digest, manifest).await,
+                // Some registries hide what a user may not read.
+                Err(fault) if fault.code == Code::ImageNotFound => {
+                    refusal =
+                        refusal.filter(|first: &Fault| first.code == fault.code).or(Some(fault));
+                }
+                Err(fault) if fault.code == Code::RegistryDenied => {
+                    refusal = refusal.or(Some(fault))
+                }
+                Err(fault) => return Err(fault),
+            }
+        }
+        let refusal = refusal.expect("there is always the anonymous attempt");
+        Err(found.problems.into_iter().fold(refusal, Fault::evidence))
+    }
+
+    /// The digest that the reference leads to, and the manifest for this machine beneath it.
+    async fn resolve(&self, session: &Session<'_>) -> Result<(Digest, Manifest), Fault> {
+        let mut bytes = session.manifest(self.reference.digest()).await?;
+        let top = Digest::of(&bytes);
+        for _ in 0..=limits::INDEX_DEPTH {
+            let next = match Document::parse(&bytes)? {
+                Document::Manifest(manifest) => return Ok((top, manifest)),
+                Document::Index(index) => manifest::select(&index)?.digest,
+            };
+            bytes = session.manifest(Some(next)).await?;
+        }
+        Err(limits::exceeded("the image", limits::INDEX_DEPTH, "nested indexes"))
+    }
+
+    async fn fetch(
+        &self,
+        session: &Session<'_>,
+        digest: Digest,
+        manifest: Manifest,
+    ) -> Result<Image, Fault> {
+        let bytes = session.configuration(manifest.config.digest).await?;
+        let configuration = Configuration::parse(&bytes, manifest.layers.len())?;
+        let (store, diff_ids) = (self.store.clone(), configuration.diff_ids.clone());
+        let work = blocking(move || {
+            let work = Work::begin(&store)?;
+            work.pin(&diff_ids).map(|()| Arc::new(work))
+        })
+        .await?;
+
+        let mut seen = HashSet::new();
+        let layers: Vec<_> = (manifest.layers.iter().zip(&configuration.diff_ids))
+            .filter(|(_, diff_id)| seen.insert(**diff_id))
+            .map(|(blob, &diff_id)| self.fetch_layer(session, &work, blob, diff_id))
+            .collect();
+        stream::iter(layers).buffer_unordered(PARALLEL).try_collect::<()>().await?;
+
+        let (reference, tenant) = (self.reference.clone(), Some(self.tenant.into()));
+        let naming = Naming { reference, tenant, manifest: Some(digest) };
+        blocking(move || work.add_image(&configuration, naming)).await
+    }
+
+    async fn fetch_layer(
+        &self,
+        session: &Session<'_>,
+        work: &Arc<Work>,
+        blob: &Descriptor,
+        diff_id: Digest,
+    ) -> Result<(), Fault> {
+        let layer = blob.digest;
+        // Replicas that start together download once. The host is in the key so that a slow
+        // registry holds up no pull from another.
+        let _turn = self.store.turn(format!("{} {diff_id}", session.host())).await;
+        if self.store.has_layer(diff_id) {
+            self.options.report(Progress::Present { layer });
+            return Ok(());
+        }
+        if blob.size > limits::LAYER_BYTES {
+            return Err(limits::exceeded("a layer", limits::LAYER_BYTES, "bytes"));
+        }
+
+        // When this future is dropped the channel closes, and the unpacker meets a layer cut short.
+        let (sender, mut receiver) = mpsc::channel::<Bytes>(16);
+        let chunks = stream::poll_fn(move |context| receiver.poll_recv(context));
+        let reader = SyncIoBridge::new(StreamReader::new(chunks.map(io::Result::Ok)));
+        let work = work.clone();
+        let unpack =
+            blocking(move || work.add_layer(reader, Expected { blob: Some(layer), diff_id }));
+        let (downloaded, unpacked) = tokio::join!(session.download(blob, sender), unpack);
+        downloaded.and(unpacked)?;
+        self.options.report(Progress::Stored { layer });
+        Ok(())
+    }
+}
+
+/// Runs `job` off the async threads, which serve every other pod.
+pub(crate) async fn blocking<T: Send + 'static>(
+    job: impl FnOnce() -> Result<T, Fault> + Send + 'static,
+) -> Result<T, Fault> {
+    match tokio::task::spawn_blocking(job).await.map_err(|error| error.try_into_panic()) {
+        Ok(outcome) => outcome,
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        Err(Err(_)) => Err(Fault::new(Code::RegistryUnreachable, "berth stopped during the pull")),
+    }
+}

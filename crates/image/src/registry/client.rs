@@ -1,0 +1,80 @@
+//! The HTTP client for one endpoint: whom it trusts, who it says it is, and its proxy.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use berth_fault::{Code, Fault, chain};
+use reqwest::{Certificate, Client, Identity};
+
+use super::Endpoint;
+
+/// Where Docker keeps each registry's certificates, in a folder named for its host and port.
+pub const CERTS_D: &str = "/etc/docker/certs.d";
+
+/// Reads the system's trust store, so it blocks.
+pub fn build(endpoint: &Endpoint) -> Result<Client, Fault> {
+    // It fails only if the program has chosen a provider already.
+    _ = rustls::crypto::ring::default_provider().install_default();
+    let authorities = authorities(endpoint)?;
+    let identity = identity(endpoint)?;
+    let builder = || {
+        let mut builder = Client::builder()
+            .user_agent(concat!("berth/", env!("CARGO_PKG_VERSION")))
+            .connect_timeout(endpoint.stall_timeout / 3)
+            .read_timeout(endpoint.stall_timeout)
+            .referer(false)
+            .tls_danger_accept_invalid_certs(endpoint.tls.insecure_skip_verify);
+        if let Some(identity) = &identity {
+            builder = builder.identity(identity.clone());
+        }
+        // To a proxy, loopback means its own machine.
+        if endpoint.is_loopback() { builder.no_proxy() } else { builder }
+    };
+    // The first fails on a host with no trust store, which private registries do not need.
+    (builder().tls_certs_merge(authorities.clone()).build())
+        .or_else(|_| builder().tls_certs_only(authorities).build())
+        .map_err(|error| invalid(format!("cannot set up TLS for {}", endpoint.host), &error))
+}
+
+fn authorities(endpoint: &Endpoint) -> Result<Vec<Certificate>, Fault> {
+    let mut authorities = Vec::new();
+    for path in endpoint.tls.ca_file.iter().chain(&docker_files(endpoint, "crt")) {
+        let summary = format!("{} holds no PEM certificate", path.display());
+        match Certificate::from_pem_bundle(&read(path)?) {
+            Ok(bundle) if !bundle.is_empty() => authorities.extend(bundle),
+            _ => return Err(Fault::new(Code::RegistryConfigInvalid, summary).fix(FIX)),
+        }
+    }
+    Ok(authorities)
+}
+
+fn identity(endpoint: &Endpoint) -> Result<Option<Identity>, Fault> {
+    let configured = endpoint.tls.cert_file.clone().zip(endpoint.tls.key_file.clone());
+    let dockers = || {
+        docker_files(endpoint, "cert").pop().map(|cert| (cert.clone(), cert.with_extension("key")))
+    };
+    let Some((certificate, key)) = configured.or_else(dockers) else {
+        return Ok(None);
+    };
+    Identity::from_pem(&[read(&certificate)?, read(&key)?].join(&b'\n')).map(Some).map_err(
+        |error| {
+            invalid(format!("cannot use {} with {}", certificate.display(), key.display()), &error)
+        },
+    )
+}
+
+fn docker_files(endpoint: &Endpoint, extension: &str) -> Vec<PathBuf> {
+    let entries = fs::read_dir(Path::new(CERTS_D).join(&endpoint.host)).into_iter().flatten();
+    let paths = entries.flatten().map(|entry| entry.path());
+    paths.filter(|path| path.extension().is_some_and(|found| found == extension)).collect()
+}
+
+fn read(path: &Path) -> Result<Vec<u8>, Fault> {
+    fs::read(path).map_err(|error| invalid(format!("cannot read {}", path.display()), &error))
+}
+
+const FIX: &str = "correct the file, or the `tls` setting that names it in registries.yaml";
+
+fn invalid(summary: String, error: &dyn std::error::Error) -> Fault {
+    Fault::new(Code::RegistryConfigInvalid, summary).evidence(chain(error)).fix(FIX)
+}

@@ -1,0 +1,16 @@
+//! The pulling half of the OCI distribution protocol, and the settings and credentials for it.
+//!
+//! It sits straight on an HTTP client, because a useful fault needs each status and TLS error as
+//! it came, and a node needs bounded responses, resumed downloads and mirrors under a path.
+
+mod auth;
+mod client;
+mod failure;
+mod helper;
+mod keychain;
+mod session;
+mod settings;
+
+pub use keychain::Keychain;
+pub use session::Session;
+pub use settings::{Endpoint, Registries};
