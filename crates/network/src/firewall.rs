@@ -18,6 +18,8 @@ use crate::Namespace;
 use crate::netlink::{self, Attempt};
 use crate::tag::Tag;
 
+const MODULES: &str = "nft_chain_nat nft_ct nft_fib_inet nft_masq nft_reject_inet";
+
 // Chains on a hook.
 const GUARD: &str = "guard";
 const PREROUTING: &str = "prerouting";
@@ -53,7 +55,7 @@ impl Firewall {
             Err(error) if error.errno() == Some(libc::ENOENT) => {
                 Err(Fault::new(Code::KernelFeatureMissing, format!("cannot {}", what()))
                     .caused_by(&error)
-                    .fix("run `modprobe -a nft_chain_nat nft_ct nft_fib_inet nft_masq nft_reject_inet`, or boot a kernel that has them"))
+                    .fix(format!("run `modprobe -a {MODULES}`, or boot a kernel that has them")))
             }
             result => result.to(what),
         }

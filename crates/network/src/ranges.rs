@@ -171,11 +171,12 @@ impl Routed {
             Owner::Claim { metric } => fault
                 .evidence(format!("another berth, tagged {metric:08x}, holds {}", self.range))
                 .fix("stop the other berth, or give this node another pod range"),
-            Owner::Berth | Owner::Host => fault
-                .evidence(format!("the host has a route to {}", self.range))
-                .fix(format!(
-                    "give this node another pod range, or remove what `ip route show table all root {wanted}` lists"
-                )),
+            Owner::Berth | Owner::Host => {
+                let list = format!("ip route show table all root {wanted}");
+                fault
+                    .evidence(format!("the host has a route to {}", self.range))
+                    .fix(format!("give this node another pod range, or remove what `{list}` shows"))
+            }
         }
     }
 }

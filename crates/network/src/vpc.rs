@@ -1,25 +1,28 @@
 //! One node's pod network: a routed veth for each pod, with no bridge.
 
+use std::fmt;
 use std::net::Ipv4Addr;
+use std::sync::Arc;
 
 use berth_fault::{Code, Fault};
 use ipnet::Ipv4Net;
 
 use crate::firewall::Firewall;
-use crate::netlink::{self, Attempt};
+use crate::netlink::{self, Attempt, Links};
 use crate::tag::Tag;
 use crate::veth::{OuterEnd, Veth};
 use crate::worker::Worker;
 use crate::{Namespace, addresses, egress, ranges, sweep};
 
 /// The pod network that one namespace routes. Dropping it changes nothing in the kernel.
-#[derive(Debug)]
 pub struct Vpc {
     namespace: Namespace,
     tag: Tag,
     range: Ipv4Net,
     mtu: u32,
     worker: Worker,
+    /// Kept open to spare each pod a socket. Only jobs on `worker` use it.
+    links: Arc<Links>,
 }
 
 impl Vpc {
@@ -39,10 +42,10 @@ impl Vpc {
             ranges::hold(&links, tag, range).await?;
             Firewall::open(&host, tag)?.install(range, addresses::gateway(range)).await?;
             netlink::set_sysctl(&host, "ip_forward", "1")?;
-            egress::mtu(&links).await
+            Ok((egress::mtu(&links).await?, Arc::new(links)))
         };
-        let mtu = worker.run(job).await?;
-        Ok(Self { namespace: namespace.clone(), tag, range, mtu, worker })
+        let (mtu, links) = worker.run(job).await?;
+        Ok(Self { namespace: namespace.clone(), tag, range, mtu, worker, links })
     }
 
     /// The namespace from which every pod can be dialled.
@@ -67,12 +70,12 @@ impl Vpc {
                 .evidence(format!("the node's pod range is {}", self.range))
                 .fix("delete the pod, so that its replacement gets a new address"));
         }
-        let (host, pod) = (self.namespace.clone(), pod.clone());
+        let (links, pod) = (self.links.clone(), pod.clone());
         let (name, gateway, mtu) = (self.tag.pod_link(address), self.gateway(), self.mtu);
         let job = async move {
             let (address, outer_end) = (address.into(), OuterEnd::Routed);
             let veth = Veth { name: &name, inner: &pod, address, gateway, mtu, outer_end };
-            veth.connect(&netlink::links(&host)?).await
+            veth.connect(&links).await
         };
         self.worker.run(job).await
     }
@@ -82,9 +85,8 @@ impl Vpc {
     /// Only the route goes. Deleting the link would block for some 28 ms, and the kernel removes it
     /// in the background when the caller drops the pod's namespace.
     pub async fn detach(&self, address: Ipv4Addr) -> Result<(), Fault> {
-        let (host, name) = (self.namespace.clone(), self.tag.pod_link(address));
+        let (links, name) = (self.links.clone(), self.tag.pod_link(address));
         let job = async move {
-            let links = netlink::links(&host)?;
             let Some(link) = netlink::find_link(&links, &name).await? else { return Ok(()) };
             let route = netlink::route(address).dev_index(link.ifindex());
             netlink::unless_gone(links.del_route(route).await)
@@ -110,5 +112,14 @@ impl Vpc {
     /// Removes the links, routes and table of `tag`. Forwarding stays on: others may rely on it.
     pub async fn remove(namespace: &Namespace, tag: &str) -> Result<(), Fault> {
         sweep::sweep(namespace, Tag::parse(tag)?).await
+    }
+}
+
+impl fmt::Debug for Vpc {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Vpc")
+            .field("tag", &self.tag)
+            .field("range", &self.range)
+            .finish_non_exhaustive()
     }
 }
