@@ -1,0 +1,106 @@
+#!/usr/bin/env python3
+"""Join podbench's results for the stock node and berth into one JSON file, and print a table."""
+
+import argparse
+import json
+import os
+import platform
+import re
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+from kube import Object
+
+NODES = ("stock", "berth")
+
+
+@dataclass(frozen=True)
+class Measure:
+    label: str
+    path: str
+    unit: str
+    # How many times better than the stock node berth aims to be.
+    target: int | None = None
+
+    def read(self, result: Object) -> float | None:
+        *groups, key = self.path.split(".")
+        for group in groups:
+            result = result.get(group, {})
+        return result.get(key)
+
+
+MEASURES = (
+    Measure("Create to Ready, median of {serial}", "serial.ready.p50_ms", "ms", target=10),
+    Measure("Create to Ready, p99", "serial.ready.p99_ms", "ms"),
+    Measure("Create to first HTTP answer, median", "serial.http.p50_ms", "ms"),
+    Measure("Delete to gone, median", "serial.gone.p50_ms", "ms"),
+    Measure("{burst} pods at once, all Ready", "burst.ready.max_ms", "ms", target=4),
+    Measure("Node memory (PSS), no pods", "idle.pss_mib", "MiB"),
+    Measure("Node memory (PSS), {burst} pods", "loaded.pss_mib", "MiB", target=5),
+    Measure("Node CPU, {burst} idle pods", "loaded.cpu_percent", "% of a core"),
+)
+
+
+def row(measure: Measure, results: dict[str, Object]) -> list[str]:
+    any_result = next(iter(results.values()))
+    counts = {
+        part: any_result[part]["ready"]["n"] if part in any_result else 0
+        for part in ("serial", "burst")
+    }
+    stock, berth = (measure.read(results.get(node, {})) for node in NODES)
+    ratio = stock / berth if stock is not None and berth else None
+    target = f"{measure.target}x" if measure.target else ""
+    if measure.target and ratio is not None:
+        target += ", met" if ratio >= measure.target else ", missed"
+    return [
+        measure.label.format(**counts),
+        *("-" if value is None else f"{value:g} {measure.unit}" for value in (stock, berth)),
+        "-" if ratio is None else f"{ratio:.1f}x",
+        target,
+    ]
+
+
+def table(results: dict[str, Object]) -> str:
+    """Markdown that also lines up in a terminal."""
+    rows = [["Measure", "Stock node", "berth", "Ratio", "Target"]]
+    rows += [row(measure, results) for measure in MEASURES]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, cells, widths))} |" for cells in rows)
+
+
+def machine() -> str:
+    model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    return (
+        f"{len(os.sched_getaffinity(0))} x {model[1] if model else platform.machine()}, "
+        f"{memory:.0f} GiB, {platform.freedesktop_os_release()['PRETTY_NAME']}, "
+        f"Linux {platform.release()}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="holds NODE.json and NODE.version for each node")
+    parser.add_argument("output", type=Path, help="where the joined results go")
+    options = parser.parse_args()
+
+    results: dict[str, Object] = {}
+    for node in NODES:
+        if (file := options.folder / f"{node}.json").exists():
+            results[node] = json.loads(file.read_text())
+            results[node]["versions"]["program"] = file.with_suffix(".version").read_text().strip()
+    date = datetime.now().astimezone().isoformat(timespec="seconds")
+    joined = {"date": date, "machine": machine(), **results}
+    options.output.write_text(json.dumps(joined, indent=1) + "\n")
+
+    print(f"\n{table(results)}\n\nMachine: {machine()}")
+    for node, result in results.items():
+        line = "{program}; kubelet {kubelet}, {runtime}, API server {api_server}"
+        print(f"{node}: {line.format(**result['versions'])}")
+    print(f"Every sample: {options.output}")
+
+
+if __name__ == "__main__":
+    main()
