@@ -82,8 +82,10 @@ impl Cluster {
             }
             outcome
         };
-        let Err(fault) = start.await else { return Ok(created) };
-        let fault = fault.evidence(format!("the logs are in {}", self.logs_folder().display()));
+        let Err(mut fault) = start.await else { return Ok(created) };
+        fault
+            .fix
+            .get_or_insert_with(|| format!("read the logs in {}", self.logs_folder().display()));
         Err(match self.dismantle(options.release_leases).await {
             Ok(()) => fault,
             Err(left) => fault.evidence(format!("cleaning up failed too: {left}")),

@@ -137,8 +137,11 @@ impl Pki {
             let pair = Pair::authority(&format!("berth-{}", authority.stem())).map_err(unsigned)?;
             pki.save(authority.stem(), &pair, Durability::Durable)?;
         }
-        let key = KeyPair::generate().map_err(unsigned)?.serialize_pem();
-        files::write_secret(&pki.path("service-account.key"), &key, Durability::Durable)?;
+        let key = KeyPair::generate().map_err(unsigned)?;
+        let write =
+            |file, pem: String| files::write_secret(&pki.path(file), &pem, Durability::Durable);
+        write("service-account.key", key.serialize_pem())?;
+        write("service-account.pub", key.public_key_pem())?;
         Ok(pki)
     }
 

@@ -108,7 +108,7 @@ impl Supervisor<'_> {
             "--authorization-mode=Node,RBAC",
             "--enable-admission-plugins=NodeRestriction",
             "--service-account-issuer=https://kubernetes.default.svc.cluster.local",
-            "--service-account-key-file=pki/service-account.key",
+            "--service-account-key-file=pki/service-account.pub",
             "--service-account-signing-key-file=pki/service-account.key",
             // Nodes
             "--kubelet-preferred-address-types=InternalIP",
@@ -144,6 +144,8 @@ impl Supervisor<'_> {
             "--node-cidr-mask-size=24",
             &format!("--cluster-cidr={}", self.spec.pod_range),
             &format!("--service-cluster-ip-range={}", self.spec.service_range),
+            // etcd 3.4 cannot serve streaming lists, so each one would fail and be repeated.
+            "--feature-gates=WatchListClient=false",
             // It creates this folder, by default under the real host's /usr.
             "--flex-volume-plugin-dir=run/volume-plugins",
         ]);

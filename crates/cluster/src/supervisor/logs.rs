@@ -24,7 +24,7 @@ pub fn open(log: &Path) -> Result<File, Fault> {
 pub fn quote(fault: Fault, log: &Path) -> Fault {
     match tail(log) {
         Ok(lines) if !lines.is_empty() => {
-            fault.evidence(format!("its log ends with:\n    {}\n  ", lines.join("\n    ")))
+            fault.evidence(format!("its log ends with:\n    {}", lines.join("\n    ")))
         }
         _ => fault.evidence("its log is empty"),
     }

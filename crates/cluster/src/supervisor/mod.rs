@@ -98,11 +98,7 @@ impl<'a> Supervisor<'a> {
         phase("Starting etcd and the API server");
         self.issue_control_plane_credentials()?;
         services.start(ETCD, self.etcd()?)?;
-        let etcd = || async {
-            let connected = forward::connect(self.lan.namespace(), ETCD_ADDRESS).await;
-            connected.map(drop).map_err(|error| error.to_string())
-        };
-        services.wait_for(ETCD, "listen", etcd).await?;
+        services.wait_for(ETCD, "listen", || self.is_listening(ETCD_ADDRESS)).await?;
         services.start(API_SERVER, self.api_server()?)?;
         forward::start(listener, self.lan.namespace().clone(), self.api_address())?;
 
@@ -112,6 +108,7 @@ impl<'a> Supervisor<'a> {
         }
         record(self.cluster, &nodes, false)?;
 
+        services.wait_for(API_SERVER, "listen", || self.is_listening(self.api_address())).await?;
         // Through the forwarded port, which proves the way that kubectl will take.
         let identity = Identity::administrator("berth-supervisor");
         let kubeconfig =
@@ -134,6 +131,11 @@ impl<'a> Supervisor<'a> {
         }
         record(self.cluster, &nodes, true)?;
         Ok(services)
+    }
+
+    async fn is_listening(&self, address: SocketAddr) -> Result<(), String> {
+        let connected = forward::connect(self.lan.namespace(), address).await;
+        connected.map(drop).map_err(|error| format!("{address}: {error}"))
     }
 
     /// Where the API server listens, inside the cluster's network.
