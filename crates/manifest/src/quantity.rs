@@ -21,7 +21,7 @@ pub struct Amount {
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum QuantityError {
-    #[error("a quantity starts with a number, as in 500m, 2 or 128Mi")]
+    #[error("it must start with a number, as in 500m, 2 or 128Mi")]
     Number,
     #[error("the suffix must be one of n, u, m, k, M, G, T, P, E, Ki, Mi, Gi, Ti, Pi, Ei")]
     Suffix,
@@ -117,8 +117,9 @@ pub(crate) fn parse_with_notation(text: &str) -> Result<(Amount, Notation), Quan
     let mut digits: Vec<u8> =
         whole.bytes().chain(fraction.bytes()).rev().map(|digit| digit - b'0').collect();
 
-    let (notation, exponent) = if let Some(power) = (-3..).zip(DECIMAL).find(|p| p.1 == suffix) {
-        (Notation::Decimal, 3 * power.0)
+    let decimal = (-9..).step_by(3).zip(DECIMAL).find(|(_, known)| *known == suffix);
+    let (notation, exponent) = if let Some((exponent, _)) = decimal {
+        (Notation::Decimal, exponent)
     } else if let Some(power) = BINARY.iter().position(|known| *known == suffix) {
         (0..power).for_each(|_| multiply(&mut digits, 1024));
         (Notation::Binary, 0)

@@ -6,7 +6,7 @@ pub(crate) fn nearest<'a>(
     candidates: impl IntoIterator<Item = &'a str>,
 ) -> Option<&'a str> {
     const LONGEST_TYPO: usize = 64;
-    if typed.len() > LONGEST_TYPO {
+    if typed.len() > LONGEST_TYPO || !typed.is_ascii() {
         return None;
     }
     let typed = typed.to_lowercase().replace(['_', '-'], "");

@@ -76,9 +76,12 @@ impl<'a> Walk<'a> {
             below.map(|(child, _)| path.key(child)).partition(|child| self.document.has(child));
         let down = |child: &FieldPath| format!("; it belongs one level down, in {child}");
         let above = self.enclosing.iter().rev().nth(1);
+        let has_room = |(path, shape): &&(FieldPath, &Shape)| {
+            shape.field(name).is_some() && !self.document.has(&path.key(name))
+        };
         let typo = did_you_mean(name, shape.fields().iter().map(|(known, _)| *known));
 
-        match (above.filter(|(_, parent)| parent.field(name).is_some()), &written[..]) {
+        match (above.filter(has_room), &written[..]) {
             (Some((parent, _)), _) if parent.steps().is_empty() => {
                 "; it belongs one level up, at the top of the object".to_owned()
             }
@@ -108,9 +111,9 @@ fn is_unset(name: &str, value: &Value, shape: &Shape) -> bool {
 }
 
 fn scalar(value: &Value, shape: &Shape) -> Result<Value, String> {
-    let fits = |is_in_range: bool, bits: u32| match is_in_range {
-        true => Ok(value.clone()),
-        false => Err(format!("expected a whole number that fits in {bits} bits")),
+    let fits = |is_in_range: bool, bits: u32| {
+        let too_wide = || format!("expected a whole number that fits in {bits} bits");
+        is_in_range.then(|| value.clone()).ok_or_else(too_wide)
     };
     match (shape, value) {
         (Shape::Any, _)

@@ -1,7 +1,7 @@
 //! Assembles trees from a parser's events. Limits, duplicate keys and merge keys are dealt with
 //! here, so that YAML and JSON cannot differ on them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use serde_json::Value;
 
@@ -28,7 +28,8 @@ enum Open {
 #[derive(Default)]
 struct Mapping {
     entries: BTreeMap<String, Node>,
-    merged: BTreeMap<String, Node>,
+    /// The line of each key that is written here, and not merged in.
+    written: HashMap<String, usize>,
     /// The key that waits for its value, and its line.
     key: Option<(String, usize)>,
 }
@@ -59,10 +60,7 @@ impl Builder {
         let (line, open) = self.open.pop().expect("a parser closes only what it opened");
         let content = match open {
             Open::List(items) => Content::List(items),
-            Open::Mapping(Mapping { entries, mut merged, .. }) => {
-                merged.extend(entries);
-                Content::Mapping(merged)
-            }
+            Open::Mapping(mapping) => Content::Mapping(mapping.entries),
         };
         let node = Node::new(line, content);
         self.place(node.clone())?;
@@ -142,23 +140,23 @@ impl Mapping {
             }
         };
         let (key, _) = self.key.insert((key, node.line));
-        let Some(first) = self.entries.get(key) else { return Ok(()) };
+        let first = self.written.insert(key.clone(), node.line);
+        let Some(first) = first.filter(|_| key != MERGE_KEY) else { return Ok(()) };
         let hint = if key == "apiVersion" { "; is a `---` missing between objects?" } else { "" };
-        Err(format!("duplicate key, first given on line {}{hint}", first.line))
+        Err(format!("duplicate key, first given on line {first}{hint}"))
     }
 
+    /// As in kubectl, though not in YAML's own rules, a merge overrides the keys above it.
     fn merge(&mut self, node: &Node) -> Result<(), String> {
         let sources = match &*node.content {
             Content::List(items) => items,
             _ => std::slice::from_ref(node),
         };
-        for source in sources {
+        for source in sources.iter().rev() {
             let Content::Mapping(entries) = &*source.content else {
                 return Err("`<<` takes a mapping, or a list of mappings".into());
             };
-            for (key, value) in entries {
-                self.merged.entry(key.clone()).or_insert_with(|| value.clone());
-            }
+            self.entries.extend(entries.clone());
         }
         Ok(())
     }

@@ -12,7 +12,7 @@ pub(super) fn decode(bytes: &[u8]) -> Result<String, SyntaxError> {
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
     let text = text.replace("\n\u{feff}", "\n");
 
-    // The YAML parser would take a NUL for the end of the file, and drop the rest in silence.
+    // Neither format allows these, and a run of NULs is what a damaged file often holds.
     match text.bytes().position(|byte| byte < b' ' && !b"\t\n".contains(&byte)) {
         Some(at) => {
             let message = format!("control character U+{:04X} is not allowed", text.as_bytes()[at]);

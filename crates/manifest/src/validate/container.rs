@@ -11,7 +11,6 @@ pub(super) fn container(container: &Field) {
     }
     container.get("imagePullPolicy").one_of(&["Always", "IfNotPresent", "Never"]);
     container.get("terminationMessagePolicy").one_of(&["File", "FallbackToLogsOnError"]);
-    container.get("restartPolicy").one_of(&["Always"]);
     unique(container.get("ports").items().map(|port| port.get("name")));
 
     let mounts = container.get("volumeMounts");

@@ -106,7 +106,7 @@ pub(super) const SUB_PATH: Format = Format {
 /// A volume keeps the names that start with `..` for swapping its files in atomically.
 pub(super) const FILE_PATH: Format = Format {
     test: |text| SUB_PATH.accepts(text) && !text.starts_with(".."),
-    description: SUB_PATH.description,
+    description: "a relative path that has no '..' step and does not start with '..'",
 };
 
 fn is_made_of(text: &str, punctuation: &str) -> bool {

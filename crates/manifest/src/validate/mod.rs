@@ -39,8 +39,7 @@ pub(crate) fn validate(
     for error in invalid.into_inner() {
         // What failed to decode is missing from `value`. The rules that miss it have no news.
         let is_consequence = malformed.iter().any(|cause| {
-            cause.field.is_within(&error.field)
-                || error.field.is_within(&cause.field.parent()) && !document.has(&error.field)
+            cause.field.is_within(&error.field) || error.field.is_within(&cause.field)
         });
         if !is_consequence {
             errors.push(error);

@@ -28,11 +28,11 @@ pub(super) fn spec(spec: &Field) {
     namespaces(spec);
     host_ports(spec);
     mounts(spec);
-    init_containers(spec);
+    sidecars(spec);
     resources::pod_level(spec);
 }
 
-pub(super) fn containers<'a>(spec: &Field<'a>) -> impl Iterator<Item = Field<'a>> + use<'a> {
+fn containers<'a>(spec: &Field<'a>) -> impl Iterator<Item = Field<'a>> + use<'a> {
     spec.get("initContainers").items().chain(spec.get("containers").items())
 }
 
@@ -99,8 +99,13 @@ fn mounts(spec: &Field) {
     }
 }
 
-fn init_containers(spec: &Field) {
+fn sidecars(spec: &Field) {
+    // The API server drops this in silence, and a pod that was meant to run once restarts for ever.
+    for container in spec.get("containers").items() {
+        container.get("restartPolicy").forbidden("it belongs one level up, in the pod's spec");
+    }
     for container in spec.get("initContainers").items() {
+        container.get("restartPolicy").one_of(&["Always"]);
         if !container.get("restartPolicy").is("Always") {
             for field in ["lifecycle", "livenessProbe", "readinessProbe", "startupProbe"] {
                 container

@@ -2,7 +2,6 @@
 
 use super::field::Field;
 use super::format::QUALIFIED_NAME;
-use super::pod;
 use crate::quantity::Amount;
 use crate::suggest::did_you_mean;
 
@@ -26,10 +25,10 @@ pub(super) fn requirements(resources: &Field) {
     }
 }
 
-/// No container may exceed the limits of the pod as a whole.
+/// Only an init container may have a limit above that of the pod as a whole.
 pub(super) fn pod_level(spec: &Field) {
     for (name, pod_limit) in spec.get("resources").get("limits").set_fields() {
-        for container in pod::containers(spec) {
+        for container in spec.get("containers").items() {
             let limit = container.get("resources").get("limits").get(name);
             not_above(&limit, &pod_limit, "the pod's limit");
         }
