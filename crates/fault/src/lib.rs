@@ -79,11 +79,16 @@ pub fn chain(error: &dyn Error) -> String {
 
 /// Turns a low-level error into a fault that names the operation.
 pub trait OrFault<T> {
-    fn or_fault<S: Into<String>>(self, code: Code, summary: impl FnOnce() -> S) -> Result<T, Fault>;
+    fn or_fault<S: Into<String>>(self, code: Code, summary: impl FnOnce() -> S)
+    -> Result<T, Fault>;
 }
 
 impl<T, E: Error> OrFault<T> for Result<T, E> {
-    fn or_fault<S: Into<String>>(self, code: Code, summary: impl FnOnce() -> S) -> Result<T, Fault> {
+    fn or_fault<S: Into<String>>(
+        self,
+        code: Code,
+        summary: impl FnOnce() -> S,
+    ) -> Result<T, Fault> {
         self.map_err(|error| Fault::new(code, summary()).caused_by(&error))
     }
 }

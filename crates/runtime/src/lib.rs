@@ -1,6 +1,23 @@
-//! The keeper, the container launcher, cgroups and logs.
+//! Runs containers: the keeper, the launcher, cgroups and logs. It knows nothing of Kubernetes.
+//!
+//! The node daemon writes a [`Bundle`] and asks the keeper, through a [`Runtime`], to start it. The
+//! keeper forks, and the child (`launch`) turns itself into the container. The keeper then copies
+//! its output to a [`log`] and records its exit, whether or not the daemon is alive.
 
+mod bundle;
 mod cgroup;
+mod client;
+mod exec;
+pub mod keeper;
+mod launch;
+pub mod log;
+mod protocol;
+mod sandbox;
 mod sys;
 
+pub use bundle::{Bundle, ContainerId, Exit, Input, Started};
 pub use cgroup::Cgroup;
+pub use client::{Follower, Runtime};
+pub use exec::{Pipe, Process};
+pub use sandbox::{Namespace, Sandbox, is_mount, unmount};
+pub use sys::detach;

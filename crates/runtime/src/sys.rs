@@ -1,15 +1,232 @@
 //! The system calls that no safe wrapper offers. All of this crate's `unsafe` is here.
 #![allow(unsafe_code)]
 
+use std::ffi::{CStr, CString};
 use std::fs::File;
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::ptr;
+
+use rustix::mount::{MountAttrFlags, MountPropagationFlags};
+use rustix::process::Pid;
+use rustix::thread::UnshareFlags;
+use tokio::io::unix::AsyncFd;
+
+fn check(result: libc::c_long) -> io::Result<i32> {
+    i32::try_from(result).ok().filter(|&value| value >= 0).ok_or_else(io::Error::last_os_error)
+}
 
 /// Has `command`'s child write `0`, which names the writer, to each of `files` before it executes.
 pub fn write_before_exec(command: &mut Command, files: Vec<File>) {
     let write = move || {
-        files.iter().try_for_each(|file| rustix::io::write(file, b"0").map(drop).map_err(Into::into))
+        files
+            .iter()
+            .try_for_each(|file| rustix::io::write(file, b"0").map(drop).map_err(Into::into))
     };
     // SAFETY: the closure only calls write(2): it neither allocates nor takes a lock.
     unsafe { command.pre_exec(write) };
+}
+
+/// Makes `command` a daemon: it gets a session of its own, and no descriptor but the standard three.
+pub fn detach(command: &mut Command) {
+    let detach = || {
+        rustix::process::setsid()?;
+        // SAFETY: this only marks descriptors to be closed by the exec that follows.
+        check(unsafe {
+            libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC)
+        })
+        .map(drop)
+    };
+    // SAFETY: the closure makes two system calls: it neither allocates nor takes a lock.
+    unsafe { command.pre_exec(detach) };
+}
+
+/// Has tokio watch `fd`.
+pub fn register(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an OwnedFd stays open, and the same, for as long as the AsyncFd holds it.
+    Ok(unsafe { AsyncFd::register(fd) }?)
+}
+
+/// Proof that this process has one thread, and so that a forked child may run any code.
+#[derive(Clone, Copy, Debug)]
+pub struct OneThread(());
+
+impl OneThread {
+    /// The caller must start no thread afterwards.
+    pub fn check() -> io::Result<Self> {
+        match std::fs::read_dir("/proc/self/task")?.count() {
+            1 => Ok(Self(())),
+            threads => Err(io::Error::other(format!("cannot fork from {threads} threads"))),
+        }
+    }
+
+    /// Forks, returning `None` in the child. With `cgroup`, a v2 folder, the child is born there,
+    /// which skips the global lock that moving it would take.
+    pub fn fork(self, new_pids: bool, cgroup: Option<BorrowedFd<'_>>) -> io::Result<Option<Pid>> {
+        const CLONE_INTO_CGROUP: u64 = 1 << 33;
+        let mut flags = if new_pids { u64::from(libc::CLONE_NEWPID.cast_unsigned()) } else { 0 };
+        flags |= cgroup.map_or(0, |_| CLONE_INTO_CGROUP);
+        self.clone3(flags, libc::SIGCHLD, cgroup)
+    }
+
+    /// Forks a process whose parent is this one's parent, returning `None` in it.
+    pub fn fork_sibling(self) -> io::Result<Option<Pid>> {
+        // The kernel wants no exit signal here: the sibling takes ours.
+        self.clone3(libc::CLONE_PARENT.cast_unsigned().into(), 0, None)
+    }
+
+    fn clone3(
+        self,
+        flags: u64,
+        signal: i32,
+        cgroup: Option<BorrowedFd<'_>>,
+    ) -> io::Result<Option<Pid>> {
+        // struct clone_args: flags, pidfd, two tids, exit_signal, stack and its size, tls,
+        // set_tid and its size, cgroup.
+        let cgroup = cgroup.map_or(0, |fd| fd.as_raw_fd().cast_unsigned().into());
+        let args: [u64; 11] =
+            [flags, 0, 0, 0, signal.cast_unsigned().into(), 0, 0, 0, 0, 0, cgroup];
+        // SAFETY: without CLONE_VM or a stack this is fork(2), and with one thread no lock can be
+        // held in the child. `args` outlives the call.
+        check(unsafe { libc::syscall(libc::SYS_clone3, args.as_ptr(), size_of_val(&args)) })
+            .map(Pid::from_raw)
+    }
+}
+
+/// Runs `body` as the rest of a forked child's life, with `kept` as its one descriptor above the
+/// standard three, and signals as a new program expects them.
+pub fn live_as_child(kept: BorrowedFd<'_>, body: impl FnOnce(BorrowedFd<'_>) -> i32) -> ! {
+    let fd = kept.as_raw_fd();
+    // SAFETY: the values that own these descriptors live in frames that this function never
+    // returns to, and `body` is given none of them.
+    unsafe {
+        libc::syscall(libc::SYS_close_range, 3, fd - 1, 0);
+        libc::syscall(libc::SYS_close_range, fd + 1, u32::MAX, 0);
+    }
+    for signal in 1..=libc::SIGRTMAX() {
+        // SAFETY: the default action runs no code of ours.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
+    // SAFETY: the set is initialised, and outlives the call.
+    unsafe { libc::sigprocmask(libc::SIG_SETMASK, &signal_set(&[]), ptr::null_mut()) };
+    let status = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| body(kept)));
+    exit(status.unwrap_or(1))
+}
+
+/// Ends a forked child, running none of its parent's exit handlers.
+pub fn exit(status: i32) -> ! {
+    // SAFETY: _exit has no precondition.
+    unsafe { libc::_exit(status) }
+}
+
+/// Replaces this process. Returns only on failure.
+pub fn execve(program: &CStr, args: &[CString], env: &[CString]) -> io::Error {
+    let pointers = |strings: &[CString]| -> Vec<*const libc::c_char> {
+        strings.iter().map(|string| string.as_ptr()).chain([ptr::null()]).collect()
+    };
+    let (args, env) = (pointers(args), pointers(env));
+    // SAFETY: both arrays end in null, and point to strings that outlive the call.
+    unsafe { libc::execve(program.as_ptr(), args.as_ptr(), env.as_ptr()) };
+    io::Error::last_os_error()
+}
+
+fn signal_set(signals: &[i32]) -> libc::sigset_t {
+    let mut set = MaybeUninit::uninit();
+    // SAFETY: sigemptyset initialises the set.
+    unsafe {
+        libc::sigemptyset(set.as_mut_ptr());
+        for &signal in signals {
+            libc::sigaddset(set.as_mut_ptr(), signal);
+        }
+        set.assume_init()
+    }
+}
+
+/// Blocks SIGCHLD and returns a descriptor that is readable while one is pending.
+pub fn child_signals() -> io::Result<OwnedFd> {
+    let set = signal_set(&[libc::SIGCHLD]);
+    // SAFETY: the set outlives both calls, and signalfd returns a descriptor that no one else owns.
+    unsafe {
+        libc::sigprocmask(libc::SIG_BLOCK, &set, ptr::null_mut());
+        let fd = check(libc::signalfd(-1, &set, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK).into())?;
+        Ok(OwnedFd::from_raw_fd(fd))
+    }
+}
+
+/// Takes a descriptor that the previous program of this process left open for us.
+/// Call it once for each, before anything else is opened.
+pub fn inherit(fd: RawFd) -> Option<OwnedFd> {
+    // SAFETY: fcntl proves that it is open, and nothing else in this program has taken it.
+    (fd > 2 && unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) } == 0)
+        // SAFETY: as above.
+        .then(|| unsafe { OwnedFd::from_raw_fd(fd) })
+}
+
+/// Gives the calling thread new namespaces.
+pub fn unshare(flags: UnshareFlags) -> io::Result<()> {
+    assert!(!flags.contains(UnshareFlags::FILES));
+    // SAFETY: only unsharing the descriptor table could invalidate a descriptor.
+    Ok(unsafe { rustix::thread::unshare_unsafe(flags) }?)
+}
+
+/// Gives this process a session keyring of its own, so that it cannot use the host's keys.
+pub fn leave_session_keyring() {
+    // SAFETY: a null name asks for an anonymous keyring. It may fail, as over the key quota.
+    unsafe { libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, 0) };
+}
+
+/// Sets flags and propagation on a mount, attached or not, and if `recursive` on those beneath it.
+pub fn mount_setattr(
+    mount: BorrowedFd<'_>,
+    set: MountAttrFlags,
+    propagation: MountPropagationFlags,
+    recursive: bool,
+) -> io::Result<()> {
+    // struct mount_attr: set, clear, propagation, user namespace.
+    let attr: [u64; 4] = [set.bits().into(), 0, propagation.bits().into(), 0];
+    let flags = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
+    let (fd, path, size) = (mount.as_raw_fd(), c"".as_ptr(), size_of_val(&attr));
+    // SAFETY: the path and `attr` outlive the call, which only reads them.
+    check(unsafe { libc::syscall(libc::SYS_mount_setattr, fd, path, flags, attr.as_ptr(), size) })
+        .map(drop)
+}
+
+/// Loads an eBPF program that decides on device access, and attaches it to a v2 cgroup.
+pub fn attach_device_filter(cgroup: BorrowedFd<'_>, program: &[[u8; 8]]) -> io::Result<()> {
+    const PROG_LOAD: i32 = 5;
+    const PROG_ATTACH: i32 = 8;
+    const PROG_TYPE_CGROUP_DEVICE: u32 = 15;
+    const ATTACH_CGROUP_DEVICE: u32 = 6;
+    const ALLOW_MULTI: u32 = 2;
+    #[repr(C)]
+    struct Load {
+        kind: u32,
+        length: u32,
+        instructions: u64,
+        licence: u64,
+    }
+    let load = Load {
+        kind: PROG_TYPE_CGROUP_DEVICE,
+        length: program.len().try_into().map_err(io::Error::other)?,
+        instructions: program.as_ptr() as u64,
+        licence: c"Apache-2.0".as_ptr() as u64,
+    };
+    // SAFETY: `load` is a prefix of union bpf_attr, and what it points to outlives the call. The
+    // descriptor that comes back is ours alone.
+    let loaded = unsafe {
+        OwnedFd::from_raw_fd(check(libc::syscall(
+            libc::SYS_bpf,
+            PROG_LOAD,
+            &load,
+            size_of::<Load>(),
+        ))?)
+    };
+    let [target, loaded] = [cgroup.as_raw_fd(), loaded.as_raw_fd()].map(i32::cast_unsigned);
+    let attach = [target, loaded, ATTACH_CGROUP_DEVICE, ALLOW_MULTI];
+    // SAFETY: `attach` is a prefix of union bpf_attr, and outlives the call.
+    check(unsafe { libc::syscall(libc::SYS_bpf, PROG_ATTACH, &attach, size_of_val(&attach)) })
+        .map(drop)
 }

@@ -89,10 +89,16 @@ pub fn boot_id() -> &'static str {
 }
 
 /// Replaces `path` so that a reader sees the old contents or the new, never a part.
-pub fn write_atomic(path: &Path, bytes: &[u8], mode: u32, durability: Durability) -> io::Result<()> {
+pub fn write_atomic(
+    path: &Path,
+    bytes: &[u8],
+    mode: u32,
+    durability: Durability,
+) -> io::Result<()> {
     let temporary = path.with_file_name(format!(".{}.tmp", hex::encode(crate::random::<8>())));
     let write = || {
-        let mut file = OpenOptions::new().write(true).create_new(true).mode(mode).open(&temporary)?;
+        let mut file =
+            OpenOptions::new().write(true).create_new(true).mode(mode).open(&temporary)?;
         file.write_all(bytes)?;
         if durability == Durability::Durable {
             file.sync_all()?;

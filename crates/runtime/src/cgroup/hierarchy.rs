@@ -51,7 +51,8 @@ fn locate(mountinfo: &str, memberships: &str) -> Option<Cgroup> {
     let mounts: Vec<Mount<'_>> = (mountinfo.lines().rev().filter_map(Mount::parse))
         .filter(|mount| mount.point.starts_with(MOUNT))
         .collect();
-    let mut memberships = memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
+    let mut memberships =
+        memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
 
     let top = mounts.iter().find(|mount| mount.point == MOUNT)?;
     if top.kind == "cgroup2" {

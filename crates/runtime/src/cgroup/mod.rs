@@ -190,7 +190,10 @@ fn write(path: &Path, value: &str) -> io::Result<()> {
         .open(path)
         .and_then(|mut file| io::Write::write_all(&mut file, value.as_bytes()))
         .map_err(|error| {
-            io::Error::new(error.kind(), format!("writing {value:?} to {}: {error}", path.display()))
+            io::Error::new(
+                error.kind(),
+                format!("writing {value:?} to {}: {error}", path.display()),
+            )
         })
 }
 

@@ -1,0 +1,210 @@
+//! The daemon's side of the keeper. It starts a keeper when there is none, and outlives any one.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use berth_fault::{Code, Fault};
+use rustix::net::SocketAddrUnix;
+use tokio::io::unix::AsyncFd;
+use tokio::io::{AsyncReadExt, Interest};
+
+use crate::bundle::Folder;
+use crate::protocol::{self, Build, Reply, Request};
+use crate::{Bundle, Cgroup, ContainerId, Exit, Pipe, Started, keeper};
+
+/// The containers of one node.
+#[derive(Debug)]
+pub struct Runtime {
+    folder: PathBuf,
+    /// Where a new keeper goes, locked while one starts. A visitor never starts one.
+    keeper_cgroup: Option<tokio::sync::Mutex<Cgroup>>,
+}
+
+impl Runtime {
+    /// Takes charge of the containers under `folder`, starting or upgrading their keeper.
+    pub async fn open(folder: &Path, keeper_cgroup: Cgroup) -> Result<Self, Fault> {
+        let runtime = Self { folder: folder.into(), keeper_cgroup: Some(keeper_cgroup.into()) };
+        runtime.match_keeper().await.map_err(|error| runtime.unreachable(&error))?;
+        Ok(runtime)
+    }
+
+    /// Reaches the containers under `folder` while another process is in charge of them.
+    pub fn visit(folder: &Path) -> Self {
+        Self { folder: folder.into(), keeper_cgroup: None }
+    }
+
+    /// The launcher is part of the keeper, so an older keeper would ignore what is new in a spec.
+    async fn match_keeper(&self) -> io::Result<()> {
+        let ours = Build::current()?;
+        let hello = self.ask(&Request::Hello, &[]).await?.reply().await;
+        if !matches!(hello, Ok((Reply::Hello(theirs), _)) if theirs == ours) {
+            let executable = keeper::guarded_executable()?;
+            // There is no reply: the exec closes the connection.
+            _ = self.ask(&Request::Upgrade, &[executable.as_fd()]).await?.reply().await;
+        }
+        Ok(())
+    }
+
+    /// Writes a container's bundle and makes its cgroup. Blocks on the disk.
+    pub fn create(&self, id: &ContainerId, bundle: Bundle) -> Result<(), Fault> {
+        Folder::of(&self.folder, id).create(bundle)
+    }
+
+    /// Kills what is left of a container and removes all but its log. Blocks; can be repeated.
+    pub fn remove(&self, id: &ContainerId) -> io::Result<()> {
+        Folder::of(&self.folder, id).remove()
+    }
+
+    /// Every container that was created and not removed.
+    pub fn containers(&self) -> Vec<ContainerId> {
+        Folder::ids(&self.folder)
+    }
+
+    /// Starts a created container, and returns once its own program runs.
+    pub async fn start(&self, id: &ContainerId) -> Result<Started, Fault> {
+        self.launch(&Request::Start(id.clone()), &[]).await.map(|(started, ..)| started)
+    }
+
+    pub(crate) async fn launch(
+        &self,
+        request: &Request,
+        fds: &[BorrowedFd<'_>],
+    ) -> Result<(Started, Vec<OwnedFd>, Connection), Fault> {
+        let connection = self.ask(request, fds).await.map_err(|error| self.unreachable(&error))?;
+        match connection.reply().await.map_err(|error| self.unreachable(&error))? {
+            (Reply::Started(started), fds) => Ok((started, fds, connection)),
+            (Reply::Failed(fault), _) => Err(fault),
+            _ => Err(Fault::new(Code::LaunchFailed, "the container is not running")),
+        }
+    }
+
+    /// When a container started, or `None` if it never did.
+    pub async fn find(&self, id: &ContainerId) -> Option<Started> {
+        match self.insist(&Request::Find(id.clone())).await {
+            Reply::Started(started) => Some(started),
+            _ => None,
+        }
+    }
+
+    /// Waits for a container to exit, across any number of keepers.
+    pub async fn wait(&self, id: &ContainerId) -> Exit {
+        match self.insist(&Request::Wait(id.clone())).await {
+            Reply::Exited(exit) => exit,
+            _ => Exit::lost(),
+        }
+    }
+
+    /// Tells when a container's log grows.
+    pub fn follow(&self, id: &ContainerId) -> Follower<'_> {
+        Follower { runtime: self, id: id.clone(), connection: None }
+    }
+
+    /// A running container's standard input or terminal, if it has one.
+    pub async fn input(&self, id: &ContainerId) -> Result<Option<Pipe>, Fault> {
+        let take = async {
+            let (_, mut fds) = self.ask(&Request::Input(id.clone()), &[]).await?.reply().await?;
+            fds.pop().map(Pipe::new).transpose()
+        };
+        take.await.map_err(|error| self.unreachable(&error))
+    }
+
+    /// Repeats a request until some keeper answers it.
+    async fn insist(&self, request: &Request) -> Reply {
+        loop {
+            match self.ask(request, &[]).await {
+                Ok(connection) => match connection.reply().await {
+                    Ok((reply, _)) => return reply,
+                    Err(_) => tokio::time::sleep(Duration::from_millis(5)).await,
+                },
+                Err(error) => {
+                    tracing::warn!("{}", self.unreachable(&error));
+                    tokio::time::sleep(Duration::from_secs(1)).await;
+                }
+            }
+        }
+    }
+
+    async fn ask(&self, request: &Request, fds: &[BorrowedFd<'_>]) -> io::Result<Connection> {
+        let socket = match (self.connect(), &self.keeper_cgroup) {
+            (Err(_), Some(cgroup)) => {
+                let cgroup = cgroup.lock().await;
+                match self.connect() {
+                    Err(_) => self.start_keeper(&cgroup).await.and_then(|()| self.connect())?,
+                    connected => connected?,
+                }
+            }
+            (connected, _) => connected?,
+        };
+        protocol::send(&socket, request, fds)?;
+        Ok(Connection(crate::sys::register(socket)?))
+    }
+
+    fn connect(&self) -> io::Result<OwnedFd> {
+        let folder = berth_state::Folder::open(&self.folder)?;
+        let socket = protocol::socket()?;
+        rustix::net::connect(&socket, &SocketAddrUnix::new(folder.short_path(protocol::SOCKET))?)?;
+        Ok(socket)
+    }
+
+    async fn start_keeper(&self, cgroup: &Cgroup) -> io::Result<()> {
+        cgroup.create()?;
+        let mut command = keeper::command(&self.folder)?;
+        cgroup.hold(&mut command)?;
+        let mut keeper = tokio::process::Command::from(command).spawn()?;
+        // It closes its output once it listens.
+        if let Some(mut output) = keeper.stdout.take() {
+            output.read_to_end(&mut Vec::new()).await?;
+        }
+        tokio::spawn(async move { keeper.wait().await });
+        Ok(())
+    }
+
+    fn unreachable(&self, error: &io::Error) -> Fault {
+        Fault::new(Code::KeeperUnreachable, "cannot reach the process that keeps containers")
+            .caused_by(error)
+            .fix(format!("read {}", self.folder.join(keeper::LOG).display()))
+    }
+}
+
+/// One request's replies.
+#[derive(Debug)]
+pub(crate) struct Connection(AsyncFd<OwnedFd>);
+
+impl Connection {
+    pub async fn reply(&self) -> io::Result<(Reply, Vec<OwnedFd>)> {
+        self.0.async_io(Interest::READABLE, |socket| protocol::receive(socket)).await
+    }
+}
+
+/// Waits for a container's log to grow.
+#[derive(Debug)]
+pub struct Follower<'a> {
+    runtime: &'a Runtime,
+    id: ContainerId,
+    connection: Option<Connection>,
+}
+
+impl Follower<'_> {
+    /// Returns true when there may be more to read, and false once the log is complete.
+    pub async fn grown(&mut self) -> bool {
+        loop {
+            let connection = match self.connection.take() {
+                Some(connection) => connection,
+                None => match self.runtime.ask(&Request::Follow(self.id.clone()), &[]).await {
+                    Ok(connection) => connection,
+                    Err(_) => return false,
+                },
+            };
+            match connection.reply().await {
+                Ok((Reply::Wrote, _)) => {
+                    self.connection = Some(connection);
+                    return true;
+                }
+                Ok(_) => return false,
+                Err(_) => tokio::time::sleep(Duration::from_millis(5)).await,
+            }
+        }
+    }
+}

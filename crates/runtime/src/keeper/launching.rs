@@ -1,0 +1,182 @@
+//! A forked child that has yet to execute its program.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use berth_fault::Fault;
+use berth_state::ProcessId;
+use jiff::Timestamp;
+use rustix::pipe::{PipeFlags, pipe_with};
+
+use super::container::{Prepared, open_fifo};
+use super::poller::{Key, Poller, Token, Watched};
+use super::tell;
+use crate::bundle::Folder;
+use crate::launch::{self, Child, Report, Target};
+use crate::log::Stream;
+use crate::protocol::{self, Reply};
+use crate::sys::{self, OneThread};
+use crate::{Cgroup, ContainerId, Input, Started};
+
+pub struct Launching {
+    pub clients: Vec<OwnedFd>,
+    /// Children that ended meanwhile, with their exit codes. One may turn out to be this one.
+    pub ended: Vec<(i32, i32)>,
+    purpose: Purpose,
+    /// The child's end closes when it executes its program, or dies.
+    reports: Watched,
+    process: ProcessId,
+    terminal: Option<OwnedFd>,
+    failure: Option<Fault>,
+}
+
+pub enum Purpose {
+    Container(Box<Prepared>),
+    Command,
+}
+
+/// A launch that succeeded.
+pub struct Outcome {
+    pub purpose: Purpose,
+    pub started: Started,
+    pub terminal: Option<OwnedFd>,
+    /// The exit code, if the program has already ended.
+    pub ended: Option<i32>,
+    pub clients: Vec<OwnedFd>,
+}
+
+/// What `fork` needs to know of the child.
+struct Birth<'a> {
+    cgroup: &'a Cgroup,
+    new_pid_namespace: bool,
+    /// Standard input, output and error. Where there is none, the keeper's own stays for now.
+    stdio: [Option<BorrowedFd<'a>>; 3],
+}
+
+impl Launching {
+    pub fn container(
+        one: OneThread,
+        poller: &Poller,
+        key: Key,
+        id: ContainerId,
+        folder: Folder,
+    ) -> io::Result<Self> {
+        let setup = folder.setup().ok_or_else(|| io::Error::other("it has no bundle"))?;
+        let (theirs, ours) = match setup.input != Input::Closed && !setup.terminal {
+            true => Some(pipe_with(PipeFlags::CLOEXEC)?).unzip(),
+            false => (None, None),
+        };
+        let prepared = Prepared::new(id, folder, setup, ours)?;
+        let Prepared { folder, setup, .. } = &prepared;
+        let [output, errors] = Stream::BOTH.map(|stream| open_fifo(folder, stream));
+        let (output, errors) = (output?, errors?);
+        let birth = Birth {
+            cgroup: &setup.cgroup,
+            new_pid_namespace: setup.new_pid_namespace,
+            stdio: [theirs.as_ref().map(AsFd::as_fd), Some(output.as_fd()), Some(errors.as_fd())],
+        };
+        let (process, reports) =
+            fork(one, &birth, |child| launch::container(child, folder, setup))?;
+        Ok(Self::new(
+            Purpose::Container(Box::new(prepared)),
+            process,
+            poller.watch(reports, Token::Report(key))?,
+        ))
+    }
+
+    pub fn command(
+        one: OneThread,
+        poller: &Poller,
+        key: Key,
+        target: Target,
+        stdio: Vec<OwnedFd>,
+    ) -> io::Result<Self> {
+        let stdio = [0, 1, 2].map(|index| stdio.get(index).map(AsFd::as_fd));
+        let birth = Birth { cgroup: &target.cgroup, new_pid_namespace: false, stdio };
+        let (process, reports) = fork(one, &birth, |child| launch::command(child, &target))?;
+        Ok(Self::new(Purpose::Command, process, poller.watch(reports, Token::Report(key))?))
+    }
+
+    fn new(purpose: Purpose, process: ProcessId, reports: Watched) -> Self {
+        Self {
+            clients: Vec::new(),
+            ended: Vec::new(),
+            purpose,
+            reports,
+            process,
+            terminal: None,
+            failure: None,
+        }
+    }
+
+    pub fn is_of(&self, id: &ContainerId) -> bool {
+        matches!(&self.purpose, Purpose::Container(prepared) if prepared.id == *id)
+    }
+
+    /// Takes in what the child has reported. True when it has no more to say.
+    pub fn read_reports(&mut self) -> bool {
+        loop {
+            match protocol::receive(&self.reports) {
+                Ok((Report::Terminal, mut fds)) => self.terminal = fds.pop(),
+                Ok((Report::Failed(fault), _)) => self.failure = Some(fault),
+                // If it has been reaped already, no start time can match, which is as it should be.
+                Ok((Report::Became(pid), _)) => {
+                    self.process = ProcessId::of(pid).unwrap_or(ProcessId { pid, start_time: 0 });
+                }
+                Err(error) => return error.kind() != io::ErrorKind::WouldBlock,
+            }
+        }
+    }
+
+    /// Tells the clients of a failure, or returns the success.
+    pub fn conclude(self) -> Option<Outcome> {
+        let Self { clients, ended, purpose, process, terminal, failure, .. } = self;
+        if let Some(fault) = failure {
+            let reply = Reply::Failed(fault);
+            clients.iter().for_each(|client| tell(client, &reply));
+            return None;
+        }
+        let ended = ended.iter().find(|(pid, _)| *pid == process.pid).map(|&(_, code)| code);
+        Some(Outcome {
+            purpose,
+            started: Started { process, at: Timestamp::now() },
+            terminal,
+            ended,
+            clients,
+        })
+    }
+}
+
+/// Forks a child that runs `body`, which returns only on failure.
+fn fork(
+    one: OneThread,
+    birth: &Birth<'_>,
+    body: impl FnOnce(Child<'_>) -> Fault,
+) -> io::Result<(ProcessId, OwnedFd)> {
+    let (ours, theirs) = protocol::socket_pair()?;
+    let cgroup = match birth.cgroup {
+        Cgroup::V2(folder) => Some(File::open(folder)?),
+        Cgroup::V1(_) => None,
+    };
+    for fd in birth.stdio.iter().flatten() {
+        // Opening /dev/stdout checks the pipe's own mode, and the container may be any user.
+        rustix::fs::fchmod(fd, rustix::fs::Mode::from_raw_mode(0o666))?;
+    }
+    if let Some(pid) = one.fork(birth.new_pid_namespace, cgroup.as_ref().map(AsFd::as_fd))? {
+        return Ok((ProcessId::of(pid.as_raw_pid())?, ours));
+    }
+    let [input, output, errors] = birth.stdio;
+    let redirected = (input.map_or(Ok(()), rustix::stdio::dup2_stdin))
+        .and(output.map_or(Ok(()), rustix::stdio::dup2_stdout))
+        .and(errors.map_or(Ok(()), rustix::stdio::dup2_stderr));
+    sys::live_as_child(theirs.as_fd(), |reports| {
+        let child = Child { one_thread: one, reports };
+        let fault = match redirected {
+            Ok(()) => body(child),
+            Err(error) => launch::failed("cannot connect the process's output", &error),
+        };
+        _ = protocol::send(reports, &Report::Failed(fault), &[]);
+        1
+    })
+}

@@ -1,0 +1,204 @@
+//! The launcher: what a fork of the keeper does to become a container's process.
+//!
+//! This is the most security-sensitive code in berth. It runs as root on paths that an image or a
+//! pod controls, so it resolves each of them by descriptor beneath the container's root, and
+//! mounts only onto descriptors.
+
+mod identity;
+mod mounts;
+mod program;
+mod root;
+mod terminal;
+
+use std::convert::Infallible;
+use std::error::Error;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use berth_fault::{Code, Fault};
+use berth_state::ProcessId;
+use oci_spec::runtime::{Linux, LinuxNamespace, LinuxNamespaceType, Process, Spec};
+use rustix::thread::{ThreadNameSpaceType, UnshareFlags};
+use serde::{Deserialize, Serialize};
+
+use crate::bundle::{Folder, Setup};
+use crate::sys::{self, OneThread};
+use crate::{Cgroup, Input, protocol};
+
+/// What the child tells the keeper on the way to its exec.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Report {
+    /// Comes with the master side of the process's terminal.
+    Terminal,
+    /// The launch goes on in the process with this pid, which is also the keeper's child.
+    Became(i32),
+    Failed(Fault),
+}
+
+#[derive(Clone, Copy)]
+pub struct Child<'a> {
+    pub one_thread: OneThread,
+    pub reports: BorrowedFd<'a>,
+}
+
+/// A command, and the running container to run it in.
+pub struct Target {
+    pub folder: Folder,
+    pub cgroup: Cgroup,
+    pub process: ProcessId,
+    pub command: Vec<String>,
+    pub terminal: bool,
+}
+
+pub fn failed(summary: impl Into<String>, error: &dyn Error) -> Fault {
+    Fault::new(Code::LaunchFailed, summary).caused_by(error)
+}
+
+/// Names the step that an error belongs to.
+trait Step<T> {
+    fn step(self, what: &str) -> Result<T, Fault>;
+}
+
+impl<T, E: Error> Step<T> for Result<T, E> {
+    fn step(self, what: &str) -> Result<T, Fault> {
+        self.map_err(|error| failed(format!("cannot {what}"), &error))
+    }
+}
+
+/// Becomes a container's first process. Returns only on failure.
+pub fn container(child: Child<'_>, folder: &Folder, setup: &Setup) -> Fault {
+    let launch = || {
+        let spec = folder.spec().step("read the container's spec")?;
+        let (process, linux) = parts(&spec)?;
+        enter_cgroup(&setup.cgroup, process)?;
+        join_namespaces(child, namespaces(&spec))?;
+        // Bind sources are taken before we leave the host's mount namespace, where they still
+        // have their peers, so that a volume can propagate while nothing else does.
+        let mounts = mounts::prepare(&spec, &setup.cgroup)?;
+        let root = root::Root::mount(folder, &setup.layers)?;
+        mounts::attach(&root, mounts)?;
+        root.furnish(&spec, linux, process.cwd())?;
+        root.enter(&spec)?;
+        if setup.input == Input::Closed {
+            // The container's own, so that it holds no descriptor of a host's file.
+            let null = File::options().read(true).write(true).open("/dev/null");
+            null.and_then(|null| Ok(rustix::stdio::dup2_stdin(null)?)).step("open /dev/null")?;
+        }
+        become_process(
+            child,
+            process,
+            process.args().as_deref().unwrap_or_default(),
+            setup.terminal,
+        )
+    };
+    let Err(fault) = launch();
+    fault
+}
+
+/// Becomes a further process of a running container. Returns only on failure.
+pub fn command(child: Child<'_>, target: &Target) -> Fault {
+    let launch = || {
+        let spec = target.folder.spec().step("read the container's spec")?;
+        let (process, _) = parts(&spec)?;
+        let container = target.process.open();
+        let container =
+            container.ok_or_else(|| Fault::new(Code::LaunchFailed, "the container has exited"))?;
+        enter_cgroup(&target.cgroup, process)?;
+        let all = namespaces(&spec).iter().map(|namespace| namespace_flag(namespace.typ()));
+        rustix::thread::move_into_thread_name_spaces(container.as_fd(), all.collect())
+            .step("enter the container")?;
+        drop(container);
+        // Only now does the container get to see a process of ours, and that one is already inside.
+        continue_in_sibling(child)?;
+        become_process(child, process, &target.command, target.terminal)
+    };
+    let Err(fault) = launch();
+    fault
+}
+
+pub fn wants_new_pid_namespace(spec: &Spec) -> bool {
+    namespaces(spec)
+        .iter()
+        .any(|each| each.typ() == LinuxNamespaceType::Pid && each.path().is_none())
+}
+
+fn parts(spec: &Spec) -> Result<(&Process, &Linux), Fault> {
+    (spec.process().as_ref().zip(spec.linux().as_ref())).ok_or_else(|| {
+        Fault::new(Code::LaunchFailed, "the spec has no process or no linux section")
+    })
+}
+
+fn namespaces(spec: &Spec) -> &[LinuxNamespace] {
+    spec.linux().as_ref().and_then(|linux| linux.namespaces().as_deref()).unwrap_or_default()
+}
+
+fn namespace_flag(kind: LinuxNamespaceType) -> ThreadNameSpaceType {
+    match kind {
+        LinuxNamespaceType::Mount => ThreadNameSpaceType::MOUNT,
+        LinuxNamespaceType::Cgroup => ThreadNameSpaceType::CONTROL_GROUP,
+        LinuxNamespaceType::Uts => ThreadNameSpaceType::HOST_NAME_AND_NIS_DOMAIN_NAME,
+        LinuxNamespaceType::Ipc => ThreadNameSpaceType::INTER_PROCESS_COMMUNICATION,
+        LinuxNamespaceType::User => ThreadNameSpaceType::USER,
+        LinuxNamespaceType::Pid => ThreadNameSpaceType::PROCESS_ID,
+        LinuxNamespaceType::Network => ThreadNameSpaceType::NETWORK,
+        LinuxNamespaceType::Time => ThreadNameSpaceType::TIME,
+    }
+}
+
+fn enter_cgroup(cgroup: &Cgroup, process: &Process) -> Result<(), Fault> {
+    // Under v2 the child was born there.
+    if let Cgroup::V1(_) = cgroup {
+        cgroup.enter_single_threaded().step("enter the container's cgroup")?;
+    }
+    if let Some(score) = process.oom_score_adj() {
+        // Lowering it needs CAP_SYS_RESOURCE, which root lacks on many CI hosts.
+        _ = std::fs::write("/proc/self/oom_score_adj", score.to_string());
+    }
+    Ok(())
+}
+
+/// Joins or creates each namespace but the mount namespace, which `Root::mount` makes.
+fn join_namespaces(child: Child<'_>, namespaces: &[LinuxNamespace]) -> Result<(), Fault> {
+    for namespace in namespaces {
+        let (kind, flag) = (namespace.typ(), namespace_flag(namespace.typ()));
+        let joined: io::Result<()> = match (kind, namespace.path()) {
+            (LinuxNamespaceType::Mount | LinuxNamespaceType::Pid, None) => continue,
+            (_, None) => sys::unshare(UnshareFlags::from_bits_retain(flag.bits())),
+            (_, Some(path)) => File::open(path).and_then(|file| {
+                Ok(rustix::thread::move_into_thread_name_spaces(file.as_fd(), flag)?)
+            }),
+        };
+        joined.step(&format!("enter the pod's {kind} namespace"))?;
+        if kind == LinuxNamespaceType::Pid {
+            continue_in_sibling(child)?;
+        }
+    }
+    Ok(())
+}
+
+/// Joining a PID namespace only takes effect in a child. This returns in that child alone.
+fn continue_in_sibling(child: Child<'_>) -> Result<(), Fault> {
+    if let Some(sibling) = child.one_thread.fork_sibling().step("fork into the container")? {
+        _ = protocol::send(child.reports, &Report::Became(sibling.as_raw_pid()), &[]);
+        sys::exit(0);
+    }
+    Ok(())
+}
+
+/// The steps that every process of a container takes, from inside it.
+fn become_process(
+    child: Child<'_>,
+    process: &Process,
+    command: &[String],
+    terminal: bool,
+) -> Result<Infallible, Fault> {
+    rustix::process::setsid().step("start a session")?;
+    if terminal {
+        terminal::open(child.reports, process.user().uid()).step("open a terminal")?;
+    }
+    sys::leave_session_keyring();
+    program::enter_working_folder(process.cwd())?;
+    identity::assume(process)?;
+    Err(program::execute(command, process.env().as_deref().unwrap_or_default(), terminal))
+}

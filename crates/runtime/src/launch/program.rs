@@ -1,0 +1,105 @@
+//! The last steps, inside the container: find the program, run it, and say why if it will not run.
+
+use std::ffi::CString;
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use berth_fault::{Code, Fault};
+use rustix::fs::{Access, CWD, Mode, OFlags, ResolveFlags};
+
+use super::{Step, failed};
+use crate::sys;
+
+/// Refuses links such as `/proc/self/fd/3`, which could lead out of the root (CVE-2024-21626).
+pub fn enter_working_folder(folder: &Path) -> Result<(), Fault> {
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    rustix::fs::openat2(CWD, folder, flags, Mode::empty(), ResolveFlags::NO_MAGICLINKS)
+        .and_then(rustix::process::fchdir)
+        .step(&format!("enter the working directory {}", folder.display()))
+}
+
+/// Executes `command`. Returns only on failure.
+pub fn execute(command: &[String], env: &[String], terminal: bool) -> Fault {
+    let Some(name) = command.first() else {
+        return Fault::new(Code::CommandNotFound, "there is no command to run");
+    };
+    let variable =
+        |name: &str| env.iter().find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='));
+    let search = variable("PATH").unwrap_or_default();
+    let Some(path) = locate(name, search) else {
+        return Fault::new(
+            Code::CommandNotFound,
+            format!("{name:?}: executable file not found in $PATH"),
+        )
+        .evidence(format!("PATH={search}"))
+        .fix("correct the command, or use an image that has it");
+    };
+    let term = (terminal && variable("TERM").is_none()).then_some("TERM=xterm");
+    let args: Result<Vec<_>, _> = command.iter().map(|arg| CString::new(arg.as_str())).collect();
+    let env: Result<Vec<_>, _> =
+        env.iter().map(String::as_str).chain(term).map(CString::new).collect();
+    match (CString::new(path.as_os_str().as_bytes()), args, env) {
+        (Ok(program), Ok(args), Ok(env)) => explain(&path, &sys::execve(&program, &args, &env)),
+        _ => Fault::new(
+            Code::LaunchFailed,
+            "an argument or an environment variable holds a NUL byte",
+        )
+        .fix("mount binary data as a file instead"),
+    }
+}
+
+fn locate(name: &str, search: &str) -> Option<PathBuf> {
+    if name.contains('/') {
+        return Some(name.into());
+    }
+    (search.split(':').map(|folder| Path::new(folder).join(name)))
+        .find(|path| path.is_file() && rustix::fs::access(path, Access::EXEC_OK).is_ok())
+}
+
+/// The kernel says "no such file" of a program whose interpreter is the file that is missing.
+fn explain(path: &Path, error: &io::Error) -> Fault {
+    let shown = path.display();
+    let mut head = Vec::new();
+    if path.is_file() {
+        _ = std::fs::File::open(path).and_then(|file| file.take(4096).read_to_end(&mut head));
+    }
+    match error.raw_os_error() {
+        Some(libc::ENOENT) if !path.exists() => Fault::new(
+            Code::CommandNotFound,
+            format!("{shown}: no such file or directory in the container"),
+        )
+        .fix("correct the command, or use an image that has it"),
+        Some(libc::ENOENT) => {
+            let fault = Fault::new(
+                Code::MissingLoader,
+                format!("{shown} exists, but its interpreter does not"),
+            );
+            match head.split(|&byte| byte == b'\n').next().and_then(|line| line.strip_prefix(b"#!"))
+            {
+                Some(line) if line.ends_with(b"\r") => fault
+                    .evidence("its #! line ends in a carriage return")
+                    .fix("save the script with Unix line endings"),
+                Some(line) => fault
+                    .evidence(format!("its first line is #!{}", String::from_utf8_lossy(line)))
+                    .fix("add that interpreter to the image, or name one that it has"),
+                None => fault.fix(
+                    "link it statically, or use a base image with the C library it was built for",
+                ),
+            }
+        }
+        Some(libc::ENOEXEC) if head.starts_with(b"\x7fELF") => {
+            let summary =
+                format!("{shown} is not built for this node's CPU, {}", std::env::consts::ARCH);
+            Fault::new(Code::WrongArchitectureImage, summary)
+                .caused_by(error)
+                .fix("use an image built for this CPU")
+        }
+        Some(libc::ENOEXEC) => {
+            failed(format!("cannot execute {shown}"), error).fix("begin the script with a #! line")
+        }
+        Some(libc::EACCES) => failed(format!("cannot execute {shown}"), error)
+            .fix("make it a file that the container's user may execute"),
+        _ => failed(format!("cannot execute {shown}"), error),
+    }
+}

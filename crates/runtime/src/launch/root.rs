@@ -1,0 +1,267 @@
+//! The container's root: an overlay of its image, and every path beneath it.
+
+use std::ffi::{CString, OsString};
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+
+use berth_fault::{Code, Fault};
+use oci_spec::runtime::{Linux, LinuxDevice, LinuxDeviceType, Spec};
+use rustix::fs::{self, AtFlags, CWD, FileType, Gid, Mode, OFlags, ResolveFlags, Uid};
+use rustix::io::Errno;
+use rustix::mount::{self, MountAttrFlags, MountFlags, MountPropagationFlags, UnmountFlags};
+use rustix::thread::UnshareFlags;
+
+use super::{Step, mounts};
+use crate::bundle::Folder;
+use crate::sys;
+
+pub const PROC_MAGIC: u32 = 0x9fa0;
+
+const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
+
+/// Name, major and minor of the devices that the OCI specification gives every container.
+const DEVICES: [(&str, u32, u32); 6] = [
+    ("null", 1, 3),
+    ("zero", 1, 5),
+    ("full", 1, 7),
+    ("random", 1, 8),
+    ("urandom", 1, 9),
+    ("tty", 5, 0),
+];
+
+const DEVICE_LINKS: [(&str, &str); 6] = [
+    ("fd", "/proc/self/fd"),
+    ("stdin", "/proc/self/fd/0"),
+    ("stdout", "/proc/self/fd/1"),
+    ("stderr", "/proc/self/fd/2"),
+    ("core", "/proc/kcore"),
+    ("ptmx", "pts/ptmx"),
+];
+
+pub fn is_on(fd: BorrowedFd<'_>, magic: u32) -> bool {
+    fs::fstatfs(fd).is_ok_and(|found| u32::try_from(found.f_type) == Ok(magic))
+}
+
+pub fn is_folder(fd: BorrowedFd<'_>) -> io::Result<bool> {
+    Ok(FileType::from_raw_mode(fs::fstat(fd)?.st_mode) == FileType::Directory)
+}
+
+pub struct Root(OwnedFd);
+
+impl Root {
+    /// Mounts the overlay in a new mount namespace, so that it ends with the container.
+    pub fn mount(folder: &Folder, layers: &[PathBuf]) -> Result<Self, Fault> {
+        sys::unshare(UnshareFlags::NEWNS).step("create a mount namespace")?;
+        mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
+            .step("leave the host's mounts")?;
+        rustix::process::umask(Mode::empty());
+
+        // Named by descriptor number, since the options must fit a page and cannot hold a comma.
+        let open = |path: &Path| {
+            fs::open(path, HANDLE, Mode::empty()).step(&format!("open {}", path.display()))
+        };
+        let lower = layers.iter().rev().map(|layer| open(layer)).collect::<Result<Vec<_>, _>>()?;
+        let (upper, work) =
+            (open(&folder.path().join(Folder::UPPER))?, open(&folder.path().join(Folder::WORK))?);
+        let number = |fd: &OwnedFd| fd.as_raw_fd().to_string();
+        let lower_numbers = lower.iter().map(number).collect::<Vec<_>>().join(":");
+        // Without `volatile`, unmounting would sync the whole filesystem beneath it.
+        let options = format!(
+            "lowerdir={lower_numbers},upperdir={},workdir={},index=off,volatile",
+            number(&upper),
+            number(&work)
+        );
+        let options = CString::new(options).step("write the overlay's options")?;
+
+        let target = folder.path().join(Folder::ROOT);
+        rustix::process::chdir("/proc/self/fd").step("enter /proc/self/fd")?;
+        mount::mount("overlay", &target, "overlay", MountFlags::empty(), &*options)
+            .map_err(|error| no_overlay(folder.path(), error))?;
+        open(&target).map(Self)
+    }
+
+    /// Whether `fd` is the root folder itself.
+    pub fn is(&self, fd: BorrowedFd<'_>) -> io::Result<bool> {
+        let (root, other) = (fs::fstat(&self.0)?, fs::fstat(fd)?);
+        Ok((root.st_dev, root.st_ino) == (other.st_dev, other.st_ino))
+    }
+
+    /// Opens `path` as if the root were `/`, whatever symlinks it passes through.
+    pub fn open(&self, path: &Path) -> rustix::io::Result<OwnedFd> {
+        self.resolve(path, ResolveFlags::NO_MAGICLINKS)
+    }
+
+    pub fn resolve(&self, path: &Path, restriction: ResolveFlags) -> rustix::io::Result<OwnedFd> {
+        loop {
+            match fs::openat2(
+                &self.0,
+                path,
+                HANDLE,
+                Mode::empty(),
+                ResolveFlags::IN_ROOT | restriction,
+            ) {
+                // A rename or mount anywhere on the host interrupts a walk through "..".
+                Err(Errno::AGAIN) => {}
+                other => return other,
+            }
+        }
+    }
+
+    /// Opens `path`, first creating it and its parents if they are missing.
+    pub fn open_or_create(&self, path: &Path, folder: bool) -> io::Result<OwnedFd> {
+        let mut path = Path::new("/").join(path);
+        // One turn for each dangling symlink, as /etc/resolv.conf often is.
+        for _ in 0..40 {
+            let (Some(parent), Some(name), Err(Errno::NOENT)) =
+                (path.parent(), path.file_name(), self.open(&path))
+            else {
+                break;
+            };
+            let within = self.open_or_create(parent, true)?;
+            if let Ok(target) = fs::readlinkat(&within, name, Vec::new()) {
+                path = parent.join(OsString::from_vec(target.into_bytes()));
+                continue;
+            }
+            let made = match folder {
+                true => fs::mkdirat(&within, name, Mode::from_raw_mode(0o755)),
+                false => {
+                    fs::mknodat(&within, name, FileType::RegularFile, Mode::from_raw_mode(0o644), 0)
+                }
+            };
+            if made != Err(Errno::EXIST) {
+                made?;
+            }
+        }
+        Ok(self.open(&path)?)
+    }
+
+    /// Adds what comes after the mounts: devices, sysctls, and the paths that are hidden or locked.
+    pub fn furnish(&self, spec: &Spec, linux: &Linux, working_folder: &Path) -> Result<(), Fault> {
+        if !mounts::binds(spec, "/dev") {
+            self.make_devices(linux.devices().as_deref().unwrap_or_default())
+                .step("create devices")?;
+        }
+        for (name, value) in linux.sysctl().iter().flatten() {
+            self.set_sysctl(name, value).step(&format!("set the sysctl {name} to {value:?}"))?;
+        }
+        self.open_or_create(working_folder, true)
+            .step(&format!("create the working directory {}", working_folder.display()))?;
+        for path in linux.readonly_paths().iter().flatten() {
+            self.cover(path, mounts::read_only_copy).step(&format!("make {path} read-only"))?;
+        }
+        for path in linux.masked_paths().iter().flatten() {
+            self.cover(path, mounts::mask).step(&format!("mask {path}"))?;
+        }
+        Ok(())
+    }
+
+    fn make_devices(&self, extra: &[LinuxDevice]) -> io::Result<()> {
+        let dev = self.open(Path::new("/dev"))?;
+        // A volume may already stand at any of these names.
+        let tolerate = |made| if made == Err(Errno::EXIST) { Ok(()) } else { made };
+        for (name, major, minor) in DEVICES {
+            let mode = Mode::from_raw_mode(0o666);
+            tolerate(fs::mknodat(
+                &dev,
+                name,
+                FileType::CharacterDevice,
+                mode,
+                fs::makedev(major, minor),
+            ))?;
+        }
+        for (name, target) in DEVICE_LINKS {
+            tolerate(fs::symlinkat(target, &dev, name))?;
+        }
+        for device in extra {
+            let (Some(parent), Some(name)) = (device.path().parent(), device.path().file_name())
+            else {
+                continue;
+            };
+            let within = self.open_or_create(parent, true)?;
+            let kind = if device.typ() == LinuxDeviceType::B {
+                FileType::BlockDevice
+            } else {
+                FileType::CharacterDevice
+            };
+            let [major, minor] =
+                [device.major(), device.minor()].map(|part| u32::try_from(part).unwrap_or(0));
+            let mode = Mode::from_raw_mode(device.file_mode().unwrap_or(0o600));
+            let (owner, group) = (device.uid().map(Uid::from_raw), device.gid().map(Gid::from_raw));
+            tolerate(fs::mknodat(&within, name, kind, mode, fs::makedev(major, minor)).and_then(
+                |()| fs::chownat(&within, name, owner, group, AtFlags::SYMLINK_NOFOLLOW),
+            ))?;
+        }
+        Ok(())
+    }
+
+    fn set_sysctl(&self, name: &str, value: &str) -> io::Result<()> {
+        let proc = self.resolve(Path::new("/proc"), ResolveFlags::NO_SYMLINKS)?;
+        if !is_on(proc.as_fd(), PROC_MAGIC) {
+            return Err(io::Error::other("/proc is not a proc mount"));
+        }
+        let path = format!("sys/{}", name.replace('.', "/"));
+        let within = ResolveFlags::BENEATH | ResolveFlags::NO_XDEV | ResolveFlags::NO_SYMLINKS;
+        File::from(fs::openat2(
+            proc,
+            path,
+            OFlags::WRONLY | OFlags::CLOEXEC,
+            Mode::empty(),
+            within,
+        )?)
+        .write_all(value.as_bytes())
+    }
+
+    /// Mounts `make(target)` over `path`, if there is such a path.
+    fn cover(&self, path: &str, make: fn(BorrowedFd<'_>) -> io::Result<OwnedFd>) -> io::Result<()> {
+        match self.open(Path::new(path)) {
+            Err(Errno::NOENT) => Ok(()),
+            target => {
+                let target = target?;
+                mounts::place(&make(target.as_fd())?, &target)
+            }
+        }
+    }
+
+    /// Makes this the process's root, and lets go of the host's.
+    pub fn enter(self, spec: &Spec) -> Result<(), Fault> {
+        // The old root ends up stacked on the new one, which saves making a folder for it.
+        rustix::process::fchdir(&self.0)
+            .and_then(|()| rustix::process::pivot_root(".", "."))
+            .and_then(|()| mount::unmount(".", UnmountFlags::DETACH))
+            .and_then(|()| rustix::process::chdir("/"))
+            .step("pivot to the container's root")?;
+        if spec.root().as_ref().and_then(|root| root.readonly()) == Some(true) {
+            sys::mount_setattr(
+                self.0.as_fd(),
+                MountAttrFlags::MOUNT_ATTR_RDONLY,
+                MountPropagationFlags::empty(),
+                false,
+            )
+            .step("make the root read-only")?;
+        }
+        Ok(())
+    }
+}
+
+fn no_overlay(folder: &Path, error: Errno) -> Fault {
+    if error == Errno::NODEV {
+        return Fault::new(Code::KernelFeatureMissing, "this kernel has no overlay filesystem")
+            .fix("modprobe overlay");
+    }
+    let magic = fs::openat(CWD, folder, HANDLE, Mode::empty())
+        .and_then(fs::fstatfs)
+        .map_or(0, |found| found.f_type);
+    let filesystem = match magic {
+        0x794c_7630 => "overlay".into(),
+        0x6969 => "NFS".into(),
+        0x6573_5546 => "FUSE".into(),
+        other => format!("a filesystem of type {other:#x}"),
+    };
+    Fault::new(Code::OverlayUnsupportedOnDataDir, "cannot mount the container's root as an overlay")
+        .caused_by(&error)
+        .evidence(format!("{} is on {filesystem}", folder.display()))
+        .fix("set BERTH_STATE_DIR to a folder on ext4, xfs or btrfs")
+}
