@@ -4,6 +4,9 @@
 //! namespaces with no link to the machine's network, and a cgroup subtree. The body is then ordinary
 //! code that may bind any port, mount anything and start daemons. All of it ends with the test.
 
+pub mod images;
+pub mod registry;
+
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};

@@ -50,7 +50,7 @@ impl<R: Read> Entries<R> {
             self.headers.replace(Some(Vec::new()));
             let entry = entries.next();
             let headers = self.headers.take().unwrap_or_default();
-            let Some(mut entry) = entry.transpose()? else { break };
+            let Some(mut entry) = entry.transpose().map_err(hide_bytes)? else { break };
             if !entry.header().entry_type().is_pax_global_extensions() {
                 let pax = pax_records(&headers)?;
                 let path = to_path(last(&pax, b"path").unwrap_or(&entry.path_bytes()));
@@ -97,6 +97,14 @@ pub fn clean(path: &Path) -> io::Result<PathBuf> {
         }
     }
     Ok(clean)
+}
+
+/// The `tar` crate quotes a header that it cannot read, and that may be any bytes at all.
+fn hide_bytes(error: io::Error) -> io::Error {
+    if error.to_string().contains(|c: char| c.is_control() || c == char::REPLACEMENT_CHARACTER) {
+        return io::Error::other("it is not a tar, or one of its headers is damaged");
+    }
+    error
 }
 
 fn name_entry(error: io::Error, path: &Path) -> io::Error {

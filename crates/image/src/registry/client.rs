@@ -13,8 +13,10 @@ pub const CERTS_D: &str = "/etc/docker/certs.d";
 
 /// Reads the system's trust store, so it blocks.
 pub fn build(endpoint: &Endpoint) -> Result<Client, Fault> {
+    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds anywhere")]
+    let provider = rustls::crypto::ring::default_provider();
     // It fails only if the program has chosen a provider already.
-    _ = rustls::crypto::ring::default_provider().install_default();
+    _ = provider.install_default();
     let authorities = authorities(endpoint)?;
     let identity = identity(endpoint)?;
     let builder = || {

@@ -1,0 +1,12 @@
+//! The store against real tools: umoci and skopeo make the images, docker-registry serves them and
+//! overlayfs mounts the result.
+
+mod archives;
+mod auth;
+mod builtin;
+mod fixtures;
+mod layers;
+mod pulls;
+mod server;
+mod store;
+mod transport;
