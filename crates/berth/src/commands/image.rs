@@ -1,0 +1,149 @@
+//! `berth image`: the state folder's image store, which all its nodes share.
+
+use std::fs::File;
+use std::io::{IsTerminal, Read};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use berth_fault::{Code, Fault};
+use berth_image::{Image, Keychain, Listed, PullOptions, Reference, Registries, Store};
+use indicatif::{HumanBytes, HumanDuration};
+
+use crate::{Context, Usage, progress, table};
+
+const TENANT: &str = "system";
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Download an image from its registry
+    Pull {
+        /// The image, such as nginx:1.27
+        #[arg(value_name = "REF")]
+        reference: Reference,
+        #[command(flatten)]
+        target: Target,
+    },
+    /// Load an archive from `docker save`, `podman save` or skopeo
+    Import {
+        /// A Docker or OCI archive, plain, gzip or zstd; - for standard input
+        archive: PathBuf,
+        /// Give the image this name instead of the one in the archive
+        #[arg(long, value_name = "REF")]
+        name: Option<Reference>,
+        #[command(flatten)]
+        target: Target,
+    },
+    /// List the images in the store
+    #[command(alias = "ls")]
+    List {
+        #[command(flatten)]
+        target: Target,
+    },
+    /// Remove an image; containers that use it keep running
+    #[command(alias = "rm")]
+    Remove {
+        /// The image, as `berth image list` names it
+        #[arg(value_name = "REF")]
+        reference: Reference,
+        #[command(flatten)]
+        target: Target,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct Target {
+    /// The local cluster that needs the image; all of them share one store
+    #[arg(long, value_name = "NAME")]
+    cluster: Option<String>,
+}
+
+impl Target {
+    fn store(&self, context: &Context) -> Result<Store, Fault> {
+        let store = context.images()?;
+        if let Some(name) = &self.cluster {
+            let clusters = std::fs::read_dir(context.state_dir().join("clusters"));
+            if !clusters.into_iter().flatten().flatten().any(|entry| entry.file_name() == **name) {
+                return Err(Fault::new(
+                    Code::ClusterNotFound,
+                    format!("there is no cluster {name}"),
+                )
+                .fix("see the names with `berth cluster list`"));
+            }
+        }
+        Ok(store)
+    }
+}
+
+pub async fn run(command: Command, context: &Context) -> Result<()> {
+    match command {
+        Command::Pull { reference, target } => {
+            let image = pull(&target.store(context)?, &reference, context).await?;
+            println!("Pulled {}", describe(&reference, &image));
+        }
+        Command::Import { archive, name, target } => {
+            let (archive, store) = (open(&archive)?, target.store(context)?);
+            let import = tokio::task::spawn_blocking(move || store.import(archive, name.as_ref()));
+            for (reference, image) in import.await?.map_err(blame_input)? {
+                println!("Imported {}", describe(&reference, &image));
+            }
+        }
+        Command::List { target } => {
+            let rows = target.store(context)?.list()?.into_iter().map(row).collect();
+            table::print(&["IMAGE", "ID", "SIZE", "TENANT", "ADDED"], rows);
+        }
+        Command::Remove { reference, target } => {
+            target.store(context)?.remove(&reference)?;
+            println!("Removed {reference}");
+        }
+    }
+    Ok(())
+}
+
+async fn pull(store: &Store, reference: &Reference, context: &Context) -> Result<Image, Fault> {
+    if reference.is_builtin() {
+        return store.builtin(Path::new("/proc/self/exe"));
+    }
+    let options = PullOptions {
+        keychain: Keychain::from_file(&context.docker_config())?,
+        registries: Registries::load(&context.registries_file())?,
+        progress: Some(progress::pull_bars()),
+    };
+    store.pull(TENANT, reference, &options).await
+}
+
+fn open(archive: &Path) -> Result<Box<dyn Read + Send>, Usage> {
+    if archive == Path::new("-") {
+        if std::io::stdin().is_terminal() {
+            return Err(Usage(
+                "pipe an archive in: docker save IMAGE | berth image import -".into(),
+            ));
+        }
+        return Ok(Box::new(std::io::stdin()));
+    }
+    match File::open(archive) {
+        Ok(file) => Ok(Box::new(file)),
+        Err(error) => Err(Usage(format!("cannot read {}: {error}", archive.display()))),
+    }
+}
+
+/// An archive that is damaged or has no name is unreadable input, not a failure of berth's.
+fn blame_input(fault: Fault) -> anyhow::Error {
+    match fault.code {
+        Code::ImageCorrupt | Code::InvalidImageName => Usage(format!("{fault:#}")).into(),
+        _ => fault.into(),
+    }
+}
+
+fn describe(reference: &Reference, image: &Image) -> String {
+    format!("{reference} ({}, {})", image.id.short(), HumanBytes(image.size))
+}
+
+fn row(Listed { reference, tenant, added, image }: Listed) -> Vec<String> {
+    vec![
+        reference.to_string(),
+        image.id.short(),
+        HumanBytes(image.size).to_string(),
+        tenant.unwrap_or_else(|| "<all>".into()),
+        format!("{} ago", HumanDuration(added.elapsed().unwrap_or_default())),
+    ]
+}
