@@ -1,1 +1,87 @@
-fn main() {}
+//! berth's command line: arguments, wiring, progress and tables.
+#![allow(clippy::print_stdout, clippy::print_stderr)]
+
+mod cli;
+mod commands;
+mod context;
+mod local;
+mod progress;
+mod remote;
+mod summary;
+mod table;
+
+use std::process::ExitCode;
+
+use berth_fault::Fault;
+use clap::Parser;
+
+use crate::context::Context;
+
+/// Wrong usage or unreadable input, which exits with status 2.
+#[derive(Debug)]
+pub struct Usage(pub String);
+
+impl std::fmt::Display for Usage {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Usage {}
+
+fn main() -> ExitCode {
+    let cli = cli::Cli::parse();
+    // kube and reqwest look for the one that this installs.
+    berth_image::tls_provider();
+    leave_quietly_on_closed_output();
+    cli.run().unwrap_or_else(|error| {
+        match error.downcast_ref::<Fault>() {
+            Some(fault) => eprintln!("error: {fault:#}"),
+            None => eprintln!("error: {}", berth_fault::chain(&*error)),
+        }
+        match error.is::<Usage>() || error.is::<berth_manifest::Errors>() {
+            true => ExitCode::from(2),
+            false => ExitCode::FAILURE,
+        }
+    })
+}
+
+/// `println!` panics once its reader has gone, as in `berth get pods | head -1`.
+fn leave_quietly_on_closed_output() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        if !panic
+            .payload_as_str()
+            .is_some_and(|message| message.starts_with("failed printing to std"))
+        {
+            report(panic);
+        }
+    }));
+}
+
+/// Runs `future` on this thread. The node relies on that: its tasks never run at the same time.
+fn block_on<T>(future: impl Future<Output = T>) -> T {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(16)
+        .build()
+        .expect("a runtime needs only a few descriptors");
+    let output = runtime.block_on(future);
+    // A read of standard input may never return.
+    runtime.shutdown_background();
+    output
+}
+
+/// For the daemons. `BERTH_LOG` sets the level: error, warn, info or debug.
+fn init_logging() {
+    use tracing_subscriber::filter::{LevelFilter, Targets};
+    use tracing_subscriber::prelude::*;
+
+    let level = std::env::var("BERTH_LOG").ok().and_then(|level| level.parse().ok());
+    let own = Targets::new().with_target("berth", level.unwrap_or(LevelFilter::INFO));
+    let lines = tracing_subscriber::fmt::layer()
+        .with_target(false)
+        .with_writer(std::io::stderr)
+        .log_internal_errors(false);
+    tracing_subscriber::registry().with(lines).with(own).init();
+}

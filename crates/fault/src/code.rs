@@ -77,6 +77,10 @@ catalogue! {
     // Pods and containers
     /// The pod uses a field that berth cannot honour.
     UnsupportedPodField,
+    /// An object of that name already exists, or no longer does.
+    ObjectConflict,
+    /// The node daemon cannot be started or reached.
+    NodeUnreachable,
     /// A ConfigMap or Secret that the pod needs, or a key of it, is missing.
     ConfigMissing,
     /// A volume cannot be prepared.

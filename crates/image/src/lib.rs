@@ -20,5 +20,5 @@ pub use builtin::BUILTIN;
 pub use digest::Digest;
 pub use pull::{Progress, PullOptions};
 pub use reference::Reference;
-pub use registry::{Keychain, Registries};
+pub use registry::{Keychain, Registries, tls_provider};
 pub use store::{Image, Listed, Store};

@@ -48,6 +48,15 @@ impl Object {
         }
     }
 
+    /// The pods that this object calls for.
+    pub fn pods(&self) -> Vec<Pod> {
+        match self {
+            Self::Pod(pod) => vec![Pod::clone(pod)],
+            Self::Deployment(deployment) => crate::replicas(deployment),
+            Self::ConfigMap(_) | Self::Secret(_) => Vec::new(),
+        }
+    }
+
     pub fn metadata(&self) -> &ObjectMeta {
         match self {
             Self::Pod(pod) => &pod.metadata,

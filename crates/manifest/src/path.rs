@@ -27,6 +27,15 @@ impl FieldPath {
         self.then(Step::Index(index))
     }
 
+    /// The path of `fields`, written as `containers[0].image`, under this one.
+    #[must_use]
+    pub fn join(&self, fields: &str) -> Self {
+        fields.split(['.', '[']).fold(self.clone(), |path, part| {
+            let index = part.strip_suffix(']').and_then(|index| index.parse().ok());
+            index.map_or_else(|| path.key(part), |index| path.index(index))
+        })
+    }
+
     pub(crate) fn steps(&self) -> &[Step] {
         &self.0
     }

@@ -88,6 +88,11 @@ impl Runtime {
         }
     }
 
+    /// When a container started, as far as its record tells. It asks no keeper.
+    pub fn find_now(&self, id: &ContainerId) -> Option<Started> {
+        Folder::of(&self.folder, id).run().map(|run| run.started)
+    }
+
     /// Waits for a container to exit, across any number of keepers.
     pub async fn wait(&self, id: &ContainerId) -> Exit {
         match self.insist(&Request::Wait(id.clone())).await {

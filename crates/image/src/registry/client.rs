@@ -1,7 +1,9 @@
 //! The HTTP client for one endpoint: whom it trusts, who it says it is, and its proxy.
 
+use rustls::crypto::CryptoProvider;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use berth_fault::{Code, Fault, chain};
 use reqwest::{Certificate, Client, Identity};
@@ -13,10 +15,7 @@ pub const CERTS_D: &str = "/etc/docker/certs.d";
 
 /// Reads the system's trust store, so it blocks.
 pub fn build(endpoint: &Endpoint) -> Result<Client, Fault> {
-    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds anywhere")]
-    let provider = rustls::crypto::ring::default_provider();
-    // It fails only if the program has chosen a provider already.
-    _ = provider.install_default();
+    tls_provider();
     let authorities = authorities(endpoint)?;
     let identity = identity(endpoint)?;
     let builder = || {
@@ -79,4 +78,14 @@ const FIX: &str = "correct the file, or the `tls` setting that names it in regis
 
 fn invalid(summary: String, error: &dyn std::error::Error) -> Fault {
     Fault::new(Code::RegistryConfigInvalid, summary).evidence(chain(error)).fix(FIX)
+}
+
+/// The process's TLS provider, which this installs if there is none yet.
+pub fn tls_provider() -> Arc<CryptoProvider> {
+    CryptoProvider::get_default().cloned().unwrap_or_else(|| {
+        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but is small")]
+        let provider = rustls::crypto::ring::default_provider();
+        _ = provider.clone().install_default();
+        provider.into()
+    })
 }

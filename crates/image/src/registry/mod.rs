@@ -11,6 +11,7 @@ mod keychain;
 mod session;
 mod settings;
 
+pub use self::client::tls_provider;
 pub use keychain::Keychain;
 pub use session::Session;
 pub use settings::{Endpoint, Registries};

@@ -44,6 +44,8 @@ pub struct Image {
     pub layers: Vec<PathBuf>,
     /// Bytes in its files, unpacked.
     pub size: u64,
+    /// False for an image that was imported or built in, which no registry can update.
+    pub pulled: bool,
 }
 
 /// The images of one state folder. Any number of processes may use it at once.

@@ -172,13 +172,20 @@ impl Store {
     }
 
     fn image(&self, name: Name) -> Image {
-        let Naming { reference, manifest, .. } = name.naming;
+        let Naming { reference, manifest, tenant } = name.naming;
         let mut layers: Vec<_> = name.layers.iter().map(|&key| self.layer_root(key)).collect();
         if layers.is_empty() {
             layers.push(self.path("empty"));
         }
         let repo_digest = manifest.map(|digest| reference.at(digest).to_string());
-        Image { id: name.id, repo_digest, config: name.config, layers, size: name.size }
+        Image {
+            id: name.id,
+            repo_digest,
+            config: name.config,
+            layers,
+            size: name.size,
+            pulled: tenant.is_some(),
+        }
     }
 }
 

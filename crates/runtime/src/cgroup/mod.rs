@@ -39,14 +39,19 @@ impl Cgroup {
     /// The cgroup at the relative path `name` beneath this one.
     #[must_use]
     pub fn child(&self, name: &str) -> Self {
+        self.map(|folder| folder.join(name))
+    }
+
+    #[must_use]
+    pub fn parent(&self) -> Self {
+        self.map(|folder| folder.parent().unwrap_or(folder).into())
+    }
+
+    fn map(&self, change: impl Fn(&Path) -> PathBuf) -> Self {
+        let hierarchy = |old: &Hierarchy| Hierarchy { folder: change(&old.folder), ..old.clone() };
         match self {
-            Self::V2(folder) => Self::V2(folder.join(name)),
-            Self::V1(hierarchies) => Self::V1(
-                hierarchies
-                    .iter()
-                    .map(|parent| Hierarchy { folder: parent.folder.join(name), ..parent.clone() })
-                    .collect(),
-            ),
+            Self::V1(hierarchies) => Self::V1(hierarchies.iter().map(hierarchy).collect()),
+            Self::V2(folder) => Self::V2(change(folder)),
         }
     }
 

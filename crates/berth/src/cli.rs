@@ -1,0 +1,124 @@
+//! The commands, and what each of them needs before it can run.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::commands::{apply, cluster, exec, get, image, logs, node, probe, run};
+use crate::{Context, block_on, local};
+
+/// A whole Kubernetes node in one binary
+#[derive(Parser)]
+#[command(name = "berth", version)]
+pub struct Cli {
+    /// The folder that holds all state
+    #[arg(
+        long,
+        global = true,
+        env = "BERTH_STATE_DIR",
+        default_value = "/var/lib/berth",
+        value_name = "DIR"
+    )]
+    state_dir: PathBuf,
+
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the pods in manifest files on this machine, with no control plane
+    Run(run::Args),
+    /// Create or update the objects in manifest files
+    Apply(apply::Args),
+    /// Delete the objects in manifest files
+    Delete(apply::DeleteArgs),
+    /// List pods or nodes
+    Get(get::Args),
+    /// Print a container's log
+    Logs(logs::Args),
+    /// Run a command in a container
+    Exec(exec::Args),
+    /// Pull, import, list and remove images
+    #[command(subcommand)]
+    Image(image::Command),
+    /// Create and manage local Kubernetes clusters
+    #[command(subcommand)]
+    Cluster(cluster::Command),
+    /// Be a node of an existing cluster
+    Node(node::Args),
+    /// Print what a cluster that berth did not create needs for berth's nodes
+    Manifests,
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    /// The program in the built-in image
+    #[command(hide = true)]
+    Probe(probe::Args),
+    /// The process that keeps a node's containers
+    #[command(hide = true)]
+    Keeper { folder: PathBuf },
+    /// The daemon behind `berth run`
+    #[command(hide = true)]
+    Daemon,
+}
+
+impl Cli {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        let context = Context::new(&self.state_dir)?;
+        if self.command.needs_root() {
+            context.require_root()?;
+        }
+        match self.command {
+            Command::Run(args) => return block_on(run::run(args, &context)),
+            Command::Apply(args) => block_on(apply::apply(args, &context))?,
+            Command::Delete(args) => return block_on(apply::delete(args, &context)),
+            Command::Get(args) => block_on(get::run(args, &context))?,
+            Command::Logs(args) => block_on(logs::run(args, &context))?,
+            Command::Exec(args) => return block_on(exec::run(args, &context)),
+            Command::Image(command) => block_on(image::run(command, &context))?,
+            Command::Cluster(command) => return cluster::run(command, &context),
+            Command::Node(args) => block_on(node::run(args, &context))?,
+            Command::Manifests => print!("{}", berth_cluster::MANIFESTS),
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Self::command(), "berth", &mut script);
+                print!("{}", String::from_utf8_lossy(&script));
+            }
+            Command::Probe(args) => block_on(probe::run(args))?,
+            Command::Keeper { folder } => {
+                crate::init_logging();
+                berth_runtime::keeper::run(&folder)?;
+            }
+            Command::Daemon => block_on(local::serve(&context))?,
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+impl Command {
+    fn needs_root(&self) -> bool {
+        match self {
+            Self::Run(_) | Self::Image(_) | Self::Node(_) | Self::Daemon => true,
+            Self::Apply(apply::Args { place, .. })
+            | Self::Delete(apply::DeleteArgs { objects: apply::Args { place, .. }, .. })
+            | Self::Get(get::Args { place, .. })
+            | Self::Logs(logs::Args { place, .. })
+            | Self::Exec(exec::Args { place, .. }) => place.is_local(),
+            Self::Cluster(command) => command.needs_root(),
+            Self::Manifests | Self::Completions { .. } | Self::Probe(_) | Self::Keeper { .. } => {
+                false
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_arguments_are_consistent() {
+        Cli::command().debug_assert();
+    }
+}

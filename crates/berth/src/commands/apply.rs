@@ -1,0 +1,128 @@
+//! `berth apply` and `berth delete`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use berth_manifest::{FieldPath, Located, Object, ObjectKey};
+use berth_node::source::files::Outcome;
+
+use crate::local::{self, Daemon};
+use crate::remote::{self, Place};
+use crate::{Context, Usage};
+
+#[derive(clap::Args)]
+pub struct Files {
+    /// Manifest files or folders, or - for standard input
+    #[arg(short = 'f', long = "filename", value_name = "FILE", required = true, num_args = 1..)]
+    pub paths: Vec<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    files: Files,
+    #[command(flatten)]
+    pub place: Place,
+}
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct DeleteArgs {
+    #[command(flatten)]
+    pub objects: Args,
+    /// Seconds between SIGTERM and SIGKILL [default: each pod's own]
+    #[arg(long, value_name = "SECONDS")]
+    grace_period: Option<u32>,
+    /// Succeed even if an object is not there
+    #[arg(long)]
+    ignore_not_found: bool,
+}
+
+impl Files {
+    /// The objects, once it is known that this machine can run all of them.
+    pub fn runnable(&self, namespace: &str) -> anyhow::Result<Vec<Object>> {
+        let documents = berth_manifest::read(&self.paths)?;
+        let objects = berth_manifest::objects(&documents, namespace)?;
+        for Located { value, origin } in &objects {
+            let (prefix, spec) = match value {
+                Object::Pod(pod) => ("spec", pod.spec.as_ref()),
+                Object::Deployment(deployment) => (
+                    "spec.template.spec",
+                    deployment.spec.as_ref().and_then(|spec| spec.template.spec.as_ref()),
+                ),
+                Object::ConfigMap(_) | Object::Secret(_) => continue,
+            };
+            if let Some(unsupported) = spec.and_then(berth_node::source::files::unsupported_field) {
+                let field = FieldPath::default().join(prefix).join(&unsupported.field);
+                let document = documents.iter().find(|document| document.origin == *origin);
+                let origin = document.map_or(origin.clone(), |document| document.locate(&field));
+                return Err(Usage(format!(
+                    "{origin}: {field}: berth cannot honour this field: {}",
+                    unsupported.reason
+                ))
+                .into());
+            }
+        }
+        Ok(objects.into_iter().map(|located| located.value).collect())
+    }
+}
+
+fn print_outcomes(outcomes: &[(ObjectKey, Outcome)]) {
+    for (key, outcome) in outcomes {
+        match outcome {
+            Outcome::Created => println!("{key} created"),
+            Outcome::Configured => println!("{key} configured"),
+            Outcome::Unchanged => println!("{key} unchanged"),
+            Outcome::Deleted => println!("{key} deleted"),
+            Outcome::NotFound => eprintln!("{key} not found"),
+        }
+    }
+}
+
+pub async fn apply(args: Args, context: &Context) -> anyhow::Result<()> {
+    match args.place.client(context).await? {
+        Some(client) => remote::apply(&client, &berth_manifest::read(&args.files.paths)?).await,
+        None => apply_here(args.files.runnable(args.place.local_namespace())?, context).await,
+    }
+}
+
+pub async fn apply_here(objects: Vec<Object>, context: &Context) -> anyhow::Result<()> {
+    let outcomes = Daemon::start(context).await?.client.apply(objects, false).await;
+    local::retire_if_idle(context).await?;
+    print_outcomes(&outcomes?);
+    Ok(())
+}
+
+pub async fn delete(args: DeleteArgs, context: &Context) -> anyhow::Result<ExitCode> {
+    let Args { files, place } = args.objects;
+    let documents = berth_manifest::read(&files.paths)?;
+    let all_found = match place.client(context).await? {
+        Some(client) => remote::delete(&client, &documents, args.grace_period).await?,
+        None => {
+            let objects = berth_manifest::objects(&documents, place.local_namespace())?;
+            let outcomes = delete_here(
+                objects.iter().map(|object| object.value.key()).collect(),
+                args.grace_period,
+                context,
+            )
+            .await?;
+            print_outcomes(&outcomes);
+            outcomes.iter().all(|(_, outcome)| *outcome == Outcome::Deleted)
+        }
+    };
+    Ok(if all_found || args.ignore_not_found { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Returns once the objects' pods are gone, and with the last of them the daemon.
+pub async fn delete_here(
+    keys: Vec<ObjectKey>,
+    grace: Option<u32>,
+    context: &Context,
+) -> anyhow::Result<Vec<(ObjectKey, Outcome)>> {
+    let Some(client) = local::existing(context).await? else {
+        return Ok(keys.into_iter().map(|key| (key, Outcome::NotFound)).collect());
+    };
+    let outcomes = client.delete(keys, grace.map(i64::from)).await?;
+    local::retire_if_idle(context).await?;
+    Ok(outcomes)
+}

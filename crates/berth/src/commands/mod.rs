@@ -1,0 +1,11 @@
+//! One module for each command: its arguments, and what it prints.
+
+pub mod apply;
+pub mod cluster;
+pub mod exec;
+pub mod get;
+pub mod image;
+pub mod logs;
+pub mod node;
+pub mod probe;
+pub mod run;

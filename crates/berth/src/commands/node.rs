@@ -1,0 +1,93 @@
+//! `berth node`.
+
+use std::net::Ipv4Addr;
+use std::path::PathBuf;
+
+use berth_fault::{Code, Fault};
+use berth_network::{Ipv4Net, Namespace};
+use berth_node::source::api::{self, Membership};
+use berth_node::{Node, NodeFolder, Settings};
+
+use crate::{Context, remote};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The node's own credentials: those of system:node:NAME
+    #[arg(long, env = "KUBECONFIG", value_name = "FILE")]
+    kubeconfig: PathBuf,
+    /// The Node's name [default: the one in the kubeconfig's certificate, or the host name]
+    #[arg(long, value_name = "NAME")]
+    node_name: Option<String>,
+    /// The node's address [default: the one that reaches the API server]
+    #[arg(long, value_name = "ADDRESS")]
+    node_ip: Option<Ipv4Addr>,
+    /// The pods' range, for a cluster that gives the Node none
+    #[arg(long, value_name = "RANGE")]
+    pod_cidr: Option<Ipv4Net>,
+    /// How many pods the node takes
+    #[arg(long, value_name = "COUNT", default_value_t = 250)]
+    max_pods: u32,
+    /// The kubelet API's port
+    #[arg(long, default_value_t = 10250)]
+    port: u16,
+    /// The kubelet API's certificate [default: one that the node signs itself]
+    #[arg(long, value_name = "FILE", requires = "tls_private_key_file")]
+    tls_cert_file: Option<PathBuf>,
+    /// That certificate's key
+    #[arg(long, value_name = "FILE", requires = "tls_cert_file")]
+    tls_private_key_file: Option<PathBuf>,
+    /// The authority behind the kubelet API's callers [default: the kubeconfig's]
+    #[arg(long, value_name = "FILE")]
+    client_ca_file: Option<PathBuf>,
+    /// Registry logins [default: ~/.docker/config.json]
+    #[arg(long, value_name = "FILE")]
+    docker_config: Option<PathBuf>,
+    #[arg(long, hide = true)]
+    node_dir: Option<PathBuf>,
+    #[arg(long, hide = true)]
+    pull_netns: Option<PathBuf>,
+}
+
+pub async fn run(args: Args, context: &Context) -> anyhow::Result<()> {
+    crate::init_logging();
+    let config = remote::config(Some(&args.kubeconfig)).await?;
+    let address = match args.node_ip {
+        Some(address) => address,
+        None => own_address(&config).await?,
+    };
+    let settings = Settings {
+        folder: NodeFolder::new(args.node_dir.unwrap_or_else(|| context.state_dir().join("node"))),
+        name: args.node_name.or_else(|| api::certified_name(&config)),
+        address,
+        max_pods: args.max_pods,
+        store: context.images()?,
+        registries: context.registries_file(),
+        docker_config: args.docker_config.unwrap_or_else(|| context.docker_config()),
+        pull_namespace: args.pull_netns,
+    };
+    let membership = Membership {
+        config,
+        pod_range: args.pod_cidr,
+        kubelet_port: args.port,
+        serving_certificate: args.tls_cert_file.zip(args.tls_private_key_file),
+        client_authority: args.client_ca_file,
+    };
+    // It needs no handler for SIGTERM: the containers run on, and the next daemon adopts them.
+    match api::serve(Node::open(settings).await?, membership).await? {}
+}
+
+async fn own_address(config: &kube::Config) -> Result<Ipv4Addr, Fault> {
+    let server = tokio::net::lookup_host((config.cluster_url.host().unwrap_or_default(), 0)).await;
+    let server = server
+        .into_iter()
+        .flatten()
+        .map(|address| address.ip())
+        .find(|address| address.is_ipv4() && !address.is_loopback());
+    berth_network::default_address(&Namespace::current()?, server).await?.ok_or_else(|| {
+        Fault::new(
+            Code::NetworkSetupFailed,
+            "this host has no route that shows which address is its own",
+        )
+        .fix("set --node-ip")
+    })
+}

@@ -1,0 +1,154 @@
+//! `berth run`: applies manifests here and, in the foreground, sees their pods through.
+
+mod output;
+mod report;
+
+use std::io::IsTerminal;
+use std::path::Path;
+use std::process::ExitCode;
+
+use berth_image::{Keychain, PullOptions, Reference, Registries};
+use berth_manifest::{Object, ObjectKey};
+use berth_node::TenantName;
+use berth_node::source::files::is_among;
+use k8s_openapi::api::core::v1::Pod;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+use self::output::Output;
+use self::report::{Report, Standing};
+use super::apply::{self, Files};
+use crate::local::{self, Daemon};
+use crate::{Context, Usage, progress};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    files: Files,
+    /// Leave the pods running, and return at once
+    #[arg(short, long)]
+    detach: bool,
+    /// The namespace of objects that name none
+    #[arg(short, long, default_value = "default")]
+    namespace: String,
+}
+
+pub async fn run(args: Args, context: &Context) -> anyhow::Result<ExitCode> {
+    let objects = args.files.runnable(&args.namespace)?;
+    if args.detach {
+        return apply::apply_here(objects, context).await.map(|()| ExitCode::SUCCESS);
+    }
+    let pods: Vec<Pod> = objects.iter().flat_map(Object::pods).collect();
+    if pods.is_empty() {
+        return Err(Usage(
+            "these files have no pod to run; to keep their objects for later pods, use berth apply"
+                .into(),
+        )
+        .into());
+    }
+    fetch_images(&pods, context).await?;
+
+    // From here on there is something to clean up, so a signal must not end this process.
+    let mut interrupts = Interrupts::catch()?;
+    let keys: Vec<ObjectKey> = objects.iter().map(Object::key).collect();
+    let daemon = Daemon::start(context).await?;
+    let mut report = Report::begin(pods.len());
+    let applied = daemon.client.apply(objects, true).await;
+    let mut output = Output::new(daemon.client.clone(), &pods);
+    drop(daemon);
+    if let Err(fault) = applied {
+        local::retire_if_idle(context).await?;
+        return Err(fault.into());
+    }
+
+    let closed = output.closed();
+    let succeeded = tokio::select! {
+        () = closed => Ok(false),
+        succeeded = follow(&keys, &mut report, &mut output, context) => succeeded,
+        () = interrupts.next() => {
+            report::say("Stopping. Interrupt again to stop without waiting.");
+            Ok(false)
+        }
+    };
+    tokio::select! {
+        deleted = apply::delete_here(keys.clone(), None, context) => deleted?,
+        () = interrupts.next() => apply::delete_here(keys, Some(0), context).await?,
+    };
+    // What the containers said as they stopped.
+    output.finish().await;
+    Ok(if succeeded? { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Follows the pods to their end, across any restart of the daemon. True if all succeeded.
+async fn follow(
+    keys: &[ObjectKey],
+    report: &mut Report,
+    output: &mut Output,
+    context: &Context,
+) -> anyhow::Result<bool> {
+    loop {
+        let Some(client) = local::existing(context).await? else { return Ok(false) };
+        let mut stream = client.watch().await?;
+        while let Ok(pods) = stream.next().await {
+            let pods: Vec<&Pod> = pods.filter(|pod| is_among(pod, keys)).collect();
+            let standing = report.update(&pods);
+            output.update(&pods);
+            if standing != Standing::Going {
+                if standing != Standing::Stuck {
+                    output.finish().await;
+                }
+                report.conclude(&pods);
+                return Ok(standing == Standing::Succeeded);
+            }
+        }
+    }
+}
+
+/// Does ahead of the node what would otherwise count as the pods' start: building the built-in
+/// image and, where there is a terminal for progress bars, pulling.
+async fn fetch_images(pods: &[Pod], context: &Context) -> anyhow::Result<()> {
+    let (store, tenant) = (context.images()?, TenantName::system());
+    let mut seen = std::collections::HashSet::new();
+    for spec in pods.iter().flat_map(|pod| &pod.spec) {
+        for container in spec.init_containers.iter().flatten().chain(&spec.containers) {
+            let reference =
+                container.image.as_deref().and_then(|image| image.parse::<Reference>().ok());
+            let Some(reference) = reference.filter(|reference| seen.insert(reference.clone()))
+            else {
+                continue;
+            };
+            let may_pull = container.image_pull_policy.as_deref() != Some("Never")
+                && spec.image_pull_secrets.is_none();
+            if reference.is_builtin() {
+                store.builtin(Path::new("/proc/self/exe"))?;
+            } else if may_pull
+                && std::io::stderr().is_terminal()
+                && store.find(tenant.as_str(), &reference)?.is_none()
+            {
+                let keychain = Keychain::from_file(&context.docker_config())?;
+                let registries = Registries::load(&context.registries_file())?;
+                eprintln!("Pulling {reference}");
+                let options =
+                    PullOptions { keychain, registries, progress: Some(progress::pull_bars()) };
+                store.pull(tenant.as_str(), &reference, &options).await?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Ctrl-C, `kill`, and a terminal that has closed.
+struct Interrupts([Signal; 3]);
+
+impl Interrupts {
+    fn catch() -> std::io::Result<Self> {
+        Ok(Self([
+            signal(SignalKind::interrupt())?,
+            signal(SignalKind::terminate())?,
+            signal(SignalKind::hangup())?,
+        ]))
+    }
+
+    async fn next(&mut self) {
+        futures::future::select_all(self.0.iter_mut().map(|signal| Box::pin(signal.recv()))).await;
+    }
+}

@@ -1,0 +1,164 @@
+//! Which cluster a command is for, if any, and applying manifests to it.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Context as _;
+use berth_manifest::Document;
+use kube::api::{DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams};
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::discovery::Scope;
+use kube::{Api, Client, Config, ResourceExt};
+
+use crate::{Context, Usage};
+
+/// With no cluster named, a command speaks to what `berth run` started.
+#[derive(clap::Args)]
+pub struct Place {
+    /// A local cluster
+    #[arg(long, value_name = "NAME", conflicts_with = "kubeconfig")]
+    cluster: Option<String>,
+    /// Any cluster [default: $KUBECONFIG]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The namespace [default: the kubeconfig's, or "default"]
+    #[arg(short, long)]
+    namespace: Option<String>,
+}
+
+impl Place {
+    pub fn is_local(&self) -> bool {
+        self.cluster.is_none()
+            && self.kubeconfig.is_none()
+            && std::env::var_os("KUBECONFIG").is_none_or(|paths| paths.is_empty())
+    }
+
+    pub fn local_namespace(&self) -> &str {
+        self.namespace.as_deref().unwrap_or("default")
+    }
+
+    /// A client whose default namespace is the one that the command is for.
+    pub async fn client(&self, context: &Context) -> anyhow::Result<Option<Client>> {
+        let mut config = match (&self.cluster, &self.kubeconfig) {
+            _ if self.is_local() => return Ok(None),
+            (Some(name), _) => {
+                config(Some(&berth_cluster::kubeconfig_path(context.state_dir(), name)?)).await?
+            }
+            (None, path) => config(path.as_deref()).await?,
+        };
+        if let Some(namespace) = &self.namespace {
+            config.default_namespace.clone_from(namespace);
+        }
+        Ok(Some(config.try_into()?))
+    }
+}
+
+/// Reads the kubeconfig at `path`, or those that `KUBECONFIG` names.
+pub async fn config(path: Option<&Path>) -> Result<Config, Usage> {
+    let unusable = |error: &dyn std::error::Error| {
+        Usage(format!("cannot use the kubeconfig: {}", berth_fault::chain(error)))
+    };
+    let file = path
+        .map_or_else(Kubeconfig::read, Kubeconfig::read_from)
+        .map_err(|error| unusable(&error))?;
+    let mut config = Config::from_custom_kubeconfig(file, &KubeConfigOptions::default())
+        .await
+        .map_err(|error| unusable(&error))?;
+    // kube takes HTTPS_PROXY whatever the server's address. Go's clients never proxy loopback.
+    if matches!(config.cluster_url.host(), Some("127.0.0.1" | "localhost" | "[::1]")) {
+        config.proxy_url = None;
+    }
+    Ok(config)
+}
+
+/// An object of any kind, and where it goes.
+struct Placed {
+    api: Api<DynamicObject>,
+    object: DynamicObject,
+    /// As kubectl prints it: `deployment.apps/web`.
+    label: String,
+}
+
+async fn place(client: &Client, document: &Document) -> anyhow::Result<Placed> {
+    let origin = &document.origin;
+    let object: DynamicObject = serde_json::from_value(document.value.clone())
+        .map_err(|error| Usage(format!("{origin}: {error}")))?;
+    let kind = object.types.as_ref().and_then(|types| GroupVersionKind::try_from(types).ok());
+    let (kind, name) = kind.zip(object.metadata.name.as_ref()).ok_or_else(|| {
+        Usage(format!("{origin}: an object needs apiVersion, kind and metadata.name"))
+    })?;
+    let (resource, capabilities) = kube::discovery::pinned_kind(client, &kind)
+        .await
+        .with_context(|| format!("{origin}: cannot find {} in the cluster", kind.kind))?;
+    let api = match (capabilities.scope, object.namespace()) {
+        (Scope::Cluster, _) => Api::all_with(client.clone(), &resource),
+        (Scope::Namespaced, Some(namespace)) => {
+            Api::namespaced_with(client.clone(), &namespace, &resource)
+        }
+        (Scope::Namespaced, None) => Api::default_namespaced_with(client.clone(), &resource),
+    };
+    let label = format!(
+        "{}/{name}",
+        format!("{}.{}", kind.kind.to_lowercase(), kind.group).trim_end_matches('.')
+    );
+    Ok(Placed { api, object, label })
+}
+
+fn refusal(document: &Document, error: kube::Error) -> anyhow::Error {
+    match error {
+        kube::Error::Api(status) if matches!(status.code, 400 | 422 | 500) => {
+            Usage(format!("{}: {}", document.origin, status.message)).into()
+        }
+        kube::Error::Api(status) => anyhow::anyhow!("{}: {}", document.origin, status.message),
+        error => error.into(),
+    }
+}
+
+/// Tries every object first, so that a mistake in the last does not leave the others applied.
+pub async fn apply(client: &Client, documents: &[Document]) -> anyhow::Result<()> {
+    let params = PatchParams::apply("berth").force().validation_strict();
+    let brings = |kind: &str| documents.iter().any(|document| document.value["kind"] == kind);
+    for document in documents {
+        // Its kind or its namespace may be one that these very files make.
+        let Placed { api, object, .. } = match place(client, document).await {
+            Err(error) if !error.is::<Usage>() && brings("CustomResourceDefinition") => continue,
+            placed => placed?,
+        };
+        match api.patch(&object.name_any(), &params.clone().dry_run(), &Patch::Apply(&object)).await
+        {
+            Err(kube::Error::Api(status))
+                if matches!(status.code, 403 | 404)
+                    && (brings("Namespace") || brings("ServiceAccount")) => {}
+            tried => drop(tried.map_err(|error| refusal(document, error))?),
+        }
+    }
+    for document in documents {
+        let Placed { api, object, label } = place(client, document).await?;
+        api.patch(&object.name_any(), &params, &Patch::Apply(&object))
+            .await
+            .map_err(|error| refusal(document, error))?;
+        println!("{label} applied");
+    }
+    Ok(())
+}
+
+/// False if any object was not there.
+pub async fn delete(
+    client: &Client,
+    documents: &[Document],
+    grace: Option<u32>,
+) -> anyhow::Result<bool> {
+    let params = DeleteParams { grace_period_seconds: grace, ..DeleteParams::background() };
+    let mut all_found = true;
+    for document in documents {
+        let Placed { api, object, label } = place(client, document).await?;
+        match api.delete(&object.name_any(), &params).await {
+            Ok(_) => println!("{label} deleted"),
+            Err(kube::Error::Api(status)) if status.code == 404 => {
+                eprintln!("{label} not found");
+                all_found = false;
+            }
+            Err(error) => return Err(refusal(document, error)),
+        }
+    }
+    Ok(all_found)
+}

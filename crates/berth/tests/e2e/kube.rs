@@ -1,0 +1,54 @@
+//! A cluster, as stock kubectl reaches it.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use berth_rig::run;
+use serde_json::Value;
+
+use crate::download::cache;
+use crate::host::{Host, await_field, feed, succeeded};
+
+pub struct Kube {
+    pub kubeconfig: PathBuf,
+    /// The folder of upstream programs, which has kubectl.
+    pub programs: PathBuf,
+}
+
+impl Kube {
+    /// Creates the cluster `dev`, whose node is `dev-node-0`.
+    pub fn create(host: &Host) -> Self {
+        let download = run(host.berth(&["cluster", "download"]).env("BERTH_CACHE_DIR", cache()));
+        let programs = PathBuf::from(download.trim());
+        run(host.berth(&["cluster", "create", "dev"]).env("BERTH_CONTROL_PLANE_DIR", &programs));
+        Self { kubeconfig: host.state.join("clusters/dev/kubeconfig"), programs }
+    }
+
+    pub fn kubectl(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(self.programs.join("kubectl"));
+        command.env("KUBECONFIG", &self.kubeconfig).args(arguments);
+        command
+    }
+
+    /// Runs kubectl, which must succeed, with `arguments` split at spaces.
+    #[track_caller]
+    pub fn run(&self, arguments: &str) -> String {
+        run(&mut self.kubectl(&arguments.split(' ').collect::<Vec<_>>()))
+    }
+
+    #[track_caller]
+    pub fn apply(&self, manifest: impl ToString) -> String {
+        succeeded(feed(&mut self.kubectl(&["apply", "-f", "-"]), manifest.to_string()))
+    }
+
+    /// Null if there is no such object. `object` is written as `pod/web`.
+    pub fn get(&self, object: &str) -> Value {
+        let output = self.kubectl(&["get", object, "-o", "json"]).output().unwrap();
+        serde_json::from_slice(&output.stdout).unwrap_or_default()
+    }
+
+    #[track_caller]
+    pub fn await_field(&self, object: &str, pointer: &str, expected: impl Into<Value>) -> Value {
+        await_field(|| self.get(object), pointer, expected)
+    }
+}

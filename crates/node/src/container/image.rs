@@ -1,0 +1,182 @@
+//! Finds or pulls a container's image, as its pull policy says.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::time::Instant;
+
+use berth_fault::{Code, Fault, OrFault};
+use berth_image::{Image, Keychain, PullOptions, Reference, Registries, Store};
+use berth_network::Namespace;
+use rustix::process::Signal;
+
+use crate::blocking;
+use crate::key::TenantName;
+use crate::pod::{Hindrance, Member, PodContext};
+use crate::source::{DataKind, Event};
+
+type Turn = tokio::sync::Mutex<()>;
+
+pub struct Images {
+    pub store: Store,
+    pub registries: PathBuf,
+    pub docker_config: PathBuf,
+    pub pull_namespace: Option<Namespace>,
+    /// One pull of a name at a time, so that many replicas download its layers once.
+    pub turns: Mutex<HashMap<(TenantName, Reference), Weak<Turn>>>,
+}
+
+/// The image, leased to the container until its pod's sandbox is removed.
+pub async fn obtain(pod: &PodContext, member: &Member) -> Result<(Reference, Image), Hindrance> {
+    let (name, policy) = (member.image(), member.spec.image_pull_policy.as_deref());
+    fetch(pod, name, policy, member.name(), Some(member.name())).await
+}
+
+/// `holder` names the lease within the pod, and `container` is whom the events are about.
+pub async fn fetch(
+    pod: &PodContext,
+    name: &str,
+    policy: Option<&str>,
+    holder: &str,
+    container: Option<&str>,
+) -> Result<(Reference, Image), Hindrance> {
+    let reference: Reference = name.parse().map_err(Hindrance::called("InvalidImageName"))?;
+    let (images, holder) = (&pod.node().images, pod.node().lease_holder(&pod.key, holder));
+    let announce =
+        |reason, message: String| pod.announce(container, Event::normal(reason, message));
+    let local = async || {
+        let found = images.find(&pod.key.tenant, &reference, &holder).await?;
+        // An image that the operator put here has no registry to be checked against.
+        let found = found.filter(|image| policy != Some("Always") || !image.pulled);
+        if found.is_some() {
+            announce("Pulled", format!("Container image {name:?} already present on machine"));
+        }
+        Ok::<_, Fault>(found)
+    };
+    if let Some(image) = local().await? {
+        return Ok((reference, image));
+    }
+    if policy == Some("Never") {
+        let summary = format!("Container image {name:?} is not present with pull policy of Never");
+        let fault = Fault::new(Code::ImageNotFound, summary)
+            .fix("add it with berth image import, or let it be pulled");
+        return Err(Hindrance { reason: "ErrImageNeverPull", fault });
+    }
+
+    let turn = images.turn(&pod.key.tenant, &reference);
+    let _turn = turn.lock().await;
+    if let Some(image) = local().await? {
+        return Ok((reference, image));
+    }
+    announce("Pulling", format!("Pulling image {name:?}"));
+    let began = Instant::now();
+    let image = pull(pod, &reference).await.map_err(Hindrance::called(Hindrance::PULL))?;
+    images.store.lease(&holder, &image)?;
+    let (took, size) = (began.elapsed(), image.size);
+    announce(
+        "Pulled",
+        format!("Successfully pulled image {name:?} in {took:.1?}. Image size: {size} bytes."),
+    );
+    Ok((reference, image))
+}
+
+async fn pull(pod: &PodContext, reference: &Reference) -> Result<Image, Fault> {
+    let (images, mut keychain, mut absent) = (&pod.node().images, Keychain::default(), Vec::new());
+    for secret in pod.desired.spec().image_pull_secrets.iter().flatten() {
+        // As with the kubelet, a missing one matters only if the registry wants it.
+        let data = pod.inputs.get(DataKind::Secret, &secret.name, Some(true)).await.ok().flatten();
+        let config = data.as_ref().and_then(|data| {
+            [".dockerconfigjson", ".dockercfg"].iter().find_map(|&key| data.values.get(key))
+        });
+        match config.map(|config| Keychain::from_docker_config(config)) {
+            Some(Ok(logins)) => keychain.extend(logins),
+            Some(Err(fault)) => absent
+                .push(format!("the pull secret {:?} is unusable: {}", secret.name, fault.summary)),
+            None => absent.push(format!(
+                "the pull secret {:?} is missing, or holds no .dockerconfigjson",
+                secret.name
+            )),
+        }
+    }
+    // The node's own logins are the operator's, and so only for the operator's pods.
+    if pod.key.tenant == TenantName::system() {
+        keychain.extend(Keychain::from_file(&images.docker_config)?);
+    }
+    let options =
+        PullOptions { keychain, registries: Registries::load(&images.registries)?, progress: None };
+    let pulled = images.pull(pod.key.tenant.clone(), reference.clone(), options).await;
+    pulled.map_err(|fault| absent.into_iter().fold(fault, Fault::evidence))
+}
+
+impl Images {
+    async fn find(
+        &self,
+        tenant: &TenantName,
+        reference: &Reference,
+        holder: &str,
+    ) -> Result<Option<Image>, Fault> {
+        let (store, tenant, reference, holder) =
+            (self.store.clone(), tenant.clone(), reference.clone(), holder.to_owned());
+        blocking(move || {
+            let image = match reference.is_builtin() {
+                true => Some(store.builtin(Path::new("/proc/self/exe"))?),
+                false => store.find(tenant.as_str(), &reference)?,
+            };
+            image.map(|image| store.lease(&holder, &image).map(|()| image)).transpose()
+        })
+        .await
+    }
+
+    fn turn(&self, tenant: &TenantName, reference: &Reference) -> Arc<Turn> {
+        let mut turns = self.turns.lock().unwrap_or_else(PoisonError::into_inner);
+        turns.retain(|_, turn| turn.strong_count() > 0);
+        let entry = turns.entry((tenant.clone(), reference.clone())).or_default();
+        let turn = entry.upgrade().unwrap_or_default();
+        *entry = Arc::downgrade(&turn);
+        turn
+    }
+
+    /// Pulls on a thread of its own, which keeps TLS work off the pods' thread and can be in
+    /// another network namespace. Dropping the future ends the pull.
+    async fn pull(
+        &self,
+        tenant: TenantName,
+        reference: Reference,
+        options: PullOptions,
+    ) -> Result<Image, Fault> {
+        let (store, namespace) = (self.store.clone(), self.pull_namespace.clone());
+        let (mut answer, answered) = tokio::sync::oneshot::channel();
+        let work = move || -> std::io::Result<()> {
+            namespace.as_ref().map_or(Ok(()), Namespace::enter)?;
+            tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+                tokio::select! {
+                    pulled = store.pull(tenant.as_str(), &reference, &options) => drop(answer.send(pulled)),
+                    () = answer.closed() => {}
+                }
+            });
+            Ok(())
+        };
+        let not_begun = || "cannot begin the pull";
+        std::thread::Builder::new().spawn(work).or_fault(Code::RegistryUnreachable, not_begun)?;
+        answered.await.or_fault(Code::RegistryUnreachable, not_begun)?
+    }
+}
+
+/// The image's `STOPSIGNAL`, by name or number.
+pub fn stop_signal(image: &Image) -> Signal {
+    const NAMED: [(&str, Signal); 9] = [
+        ("HUP", Signal::HUP),
+        ("INT", Signal::INT),
+        ("QUIT", Signal::QUIT),
+        ("ABRT", Signal::ABORT),
+        ("KILL", Signal::KILL),
+        ("USR1", Signal::USR1),
+        ("USR2", Signal::USR2),
+        ("WINCH", Signal::WINCH),
+        ("PWR", Signal::POWER),
+    ];
+    let name = image.config.stop_signal().as_deref().unwrap_or_default().to_uppercase();
+    let name = name.trim_start_matches("SIG");
+    let named = NAMED.iter().find(|(known, _)| *known == name).map(|&(_, signal)| signal);
+    named.or_else(|| Signal::from_named_raw(name.parse().ok()?)).unwrap_or(Signal::TERM)
+}

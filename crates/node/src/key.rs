@@ -1,0 +1,60 @@
+//! What names a pod. Each part that goes into a path is checked here, once.
+
+use std::fmt;
+
+use k8s_openapi::api::core::v1::Pod;
+use serde::{Deserialize, Serialize};
+
+/// Whether `name` can stand as one component of a path, and mean only itself.
+pub fn is_plain_name(name: &str) -> bool {
+    (1..=253).contains(&name.len())
+        && !name.starts_with('.')
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct TenantName(String);
+
+impl TenantName {
+    /// The tenant that owns the node, and whose network is the host's own.
+    pub fn system() -> Self {
+        Self("system".into())
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+/// One pod of one tenant. A pod that is deleted and made again has a new `uid`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct PodKey {
+    pub tenant: TenantName,
+    pub namespace: String,
+    pub name: String,
+    pub uid: String,
+}
+
+impl PodKey {
+    /// `None` for a pod that no API server would have accepted.
+    pub fn of(tenant: &TenantName, pod: &Pod) -> Option<Self> {
+        let plain = |part: &Option<String>| part.clone().filter(|part| is_plain_name(part));
+        Some(Self {
+            tenant: tenant.clone(),
+            namespace: plain(&pod.metadata.namespace)?,
+            name: plain(&pod.metadata.name)?,
+            uid: plain(&pod.metadata.uid).filter(|uid| uid.len() <= 64)?,
+        })
+    }
+
+    /// Unique on the node, for folders, cgroups and leases.
+    pub fn slug(&self) -> String {
+        format!("{}_{}", self.tenant.0, self.uid)
+    }
+}
+
+impl fmt::Display for PodKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}/{}", self.tenant.0, self.namespace, self.name)
+    }
+}

@@ -1,0 +1,90 @@
+//! One tenant's pod network on this node, and which pod holds which address.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+use std::sync::{Arc, Mutex};
+
+use berth_fault::{Code, Fault};
+use berth_network::{Addresses, Ipv4Net, Namespace, Vpc};
+use tokio::sync::watch;
+
+use crate::key::PodKey;
+
+pub type Leases = BTreeMap<PodKey, Ipv4Addr>;
+
+pub struct PodNetwork {
+    tag: String,
+    /// The VPC, or why there is none.
+    vpc: watch::Sender<Result<Arc<Vpc>, Fault>>,
+    addresses: Mutex<Option<Addresses>>,
+    leases: watch::Sender<Leases>,
+}
+
+impl PodNetwork {
+    /// `leases` are those of the pods that an earlier daemon left.
+    pub fn new(tag: String, leases: Leases) -> Self {
+        let no_range = Fault::new(Code::NodeHasNoPodCidr, "the node has no IPv4 range for its pods")
+            .evidence("the Node's spec.podCIDR is empty")
+            .fix("run the controller manager with --allocate-node-cidrs and --cluster-cidr, or berth node with --pod-cidr");
+        Self {
+            tag,
+            vpc: watch::Sender::new(Err(no_range)),
+            addresses: Mutex::default(),
+            leases: watch::Sender::new(leases),
+        }
+    }
+
+    /// Brings the network up on `range`, unless it is up already.
+    pub async fn open(&self, range: Ipv4Net) -> Result<Arc<Vpc>, Fault> {
+        if let Ok(vpc) = self.vpc() {
+            return Ok(vpc);
+        }
+        let vpc =
+            async { Vpc::open(&Namespace::current()?, &self.tag, range).await }.await.map(Arc::new);
+        if vpc.is_ok() {
+            let mut addresses = Addresses::new(range);
+            self.leases.borrow().values().for_each(|&address| addresses.reserve(address));
+            *self.addresses() = Some(addresses);
+        }
+        _ = self.vpc.send_replace(vpc.clone());
+        vpc
+    }
+
+    pub fn vpc(&self) -> Result<Arc<Vpc>, Fault> {
+        self.vpc.borrow().clone()
+    }
+
+    pub fn watch_vpc(&self) -> watch::Receiver<Result<Arc<Vpc>, Fault>> {
+        self.vpc.subscribe()
+    }
+
+    pub fn watch_leases(&self) -> watch::Receiver<Leases> {
+        self.leases.subscribe()
+    }
+
+    /// The pod's address, which it keeps until `release`.
+    pub fn lease(&self, pod: &PodKey) -> Result<Ipv4Addr, Fault> {
+        if let Some(&address) = self.leases.borrow().get(pod) {
+            return Ok(address);
+        }
+        let range = self.vpc()?.pod_range();
+        let address = self.addresses().get_or_insert_with(|| Addresses::new(range)).allocate()?;
+        self.leases.send_modify(|leases| _ = leases.insert(pod.clone(), address));
+        Ok(address)
+    }
+
+    pub fn release(&self, pod: &PodKey) {
+        let mut released = None;
+        self.leases.send_if_modified(|leases| {
+            released = leases.remove(pod);
+            released.is_some()
+        });
+        if let (Some(address), Some(addresses)) = (released, self.addresses().as_mut()) {
+            addresses.release(address);
+        }
+    }
+
+    fn addresses(&self) -> std::sync::MutexGuard<'_, Option<Addresses>> {
+        self.addresses.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    }
+}

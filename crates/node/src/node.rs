@@ -1,0 +1,192 @@
+//! What all of a node's pods share: its folder, cgroups, runtime and images.
+
+use std::fs::DirBuilder;
+use std::io;
+use std::net::Ipv4Addr;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use berth_fault::{Code, Fault, OrFault};
+use berth_image::Store;
+use berth_network::{Namespace, Vpc};
+use berth_runtime::{Cgroup, Runtime};
+use berth_state::Lock;
+use rustix::mount::MountFlags;
+
+use crate::container::Images;
+use crate::host::{self, Capacity};
+use crate::key::PodKey;
+use crate::pods::Pods;
+use crate::resources::Qos;
+
+#[derive(Debug)]
+pub struct Settings {
+    pub folder: NodeFolder,
+    /// The host name, if `None`.
+    pub name: Option<String>,
+    pub address: Ipv4Addr,
+    pub max_pods: u32,
+    pub store: Store,
+    /// Read at each pull, so that an edit needs no restart.
+    pub registries: PathBuf,
+    pub docker_config: PathBuf,
+    /// The network namespace that pulls are made from, if not the node's own.
+    pub pull_namespace: Option<PathBuf>,
+}
+
+/// Where a node keeps its state.
+#[derive(Clone, Debug)]
+pub struct NodeFolder(PathBuf);
+
+impl NodeFolder {
+    pub fn new(path: PathBuf) -> Self {
+        Self(path)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    /// Only root may enter: it holds Secrets, and files that containers made setuid.
+    pub fn create(&self) -> Result<(), Fault> {
+        (DirBuilder::new().recursive(true).mode(0o700).create(self.pods()))
+            .or_fault(Code::StateUnusable, || format!("cannot create {}", self.0.display()))
+    }
+
+    pub fn runtime(&self) -> PathBuf {
+        self.0.join("runtime")
+    }
+
+    /// Blocks until no daemon is in charge of this folder.
+    pub fn await_release(&self) -> io::Result<()> {
+        Lock::exclusive(&self.lock()).map(drop)
+    }
+
+    fn lock(&self) -> PathBuf {
+        self.0.join("daemon.lock")
+    }
+
+    pub(crate) fn pods(&self) -> PathBuf {
+        self.0.join("pods")
+    }
+
+    /// One tmpfs for the volumes that must never reach a disk.
+    pub(crate) fn memory(&self) -> PathBuf {
+        self.0.join("memory")
+    }
+
+    fn cgroup_record(&self) -> PathBuf {
+        self.0.join("cgroup.json")
+    }
+
+    /// Whether a daemon has taken things from the host, and has not given them back.
+    pub(crate) fn is_claimed(&self) -> bool {
+        self.cgroup_record().exists()
+    }
+
+    /// Marks this node's links, rules, cgroup and image leases on the host.
+    pub(crate) fn tag(&self) -> String {
+        berth_state::host_tag(&self.0)
+    }
+}
+
+pub struct Node {
+    pub(crate) name: String,
+    pub(crate) address: Ipv4Addr,
+    pub(crate) capacity: Capacity,
+    pub(crate) folder: NodeFolder,
+    pub(crate) runtime: Runtime,
+    pub(crate) images: Images,
+    pub(crate) pods: Pods,
+    pub(crate) cgroup: Cgroup,
+    /// Where the daemon was started, and goes back to before it removes its own cgroup.
+    origin: Option<Cgroup>,
+    _lock: Lock,
+}
+
+impl Node {
+    /// Takes charge of a node's folder, and of whatever an earlier daemon left running there.
+    pub async fn open(settings: Settings) -> Result<Arc<Self>, Fault> {
+        let Settings {
+            folder,
+            name,
+            address,
+            max_pods,
+            store,
+            registries,
+            docker_config,
+            pull_namespace,
+        } = settings;
+        folder.create()?;
+        let shown = folder.0.display();
+        let lock = Lock::try_exclusive(&folder.lock())
+            .or_fault(Code::StateUnusable, || format!("cannot lock {shown}"))?
+            .ok_or_else(|| {
+                Fault::new(Code::StateUnusable, format!("another berth node is using {shown}"))
+                    .fix("stop it, or give this one its own BERTH_STATE_DIR")
+            })?;
+
+        let origin = Cgroup::current().ok();
+        let cgroup =
+            Cgroup::claim(&folder.cgroup_record(), &format!("berth-{}", folder.tag()), "daemon")?;
+        Qos::create_cgroups(&cgroup)
+            .or_fault(Code::CgroupUnusable, || "cannot create the pods' cgroups")?;
+        mount_memory(&folder.memory())
+            .or_fault(Code::StateUnusable, || format!("cannot mount a tmpfs in {shown}"))?;
+        let runtime = Runtime::open(&folder.runtime(), cgroup.child("keeper")).await?;
+
+        let pull_namespace = pull_namespace.map(Namespace::open).transpose()?;
+        let node = Arc::new(Self {
+            name: name.unwrap_or_else(host::name),
+            address,
+            capacity: Capacity::measure(&folder.0, max_pods),
+            images: Images {
+                store,
+                registries,
+                docker_config,
+                pull_namespace,
+                turns: <_>::default(),
+            },
+            pods: Pods::recover(&folder, &runtime),
+            folder,
+            runtime,
+            cgroup,
+            origin,
+            _lock: lock,
+        });
+        Ok(node)
+    }
+
+    /// The name under which a pod's container holds its image.
+    pub(crate) fn lease_holder(&self, pod: &PodKey, container: &str) -> String {
+        format!("{}_{}_{container}", self.folder.tag(), pod.slug())
+    }
+
+    /// Gives the host back all that the node took. Its pods must be gone. Reports the first
+    /// failure, after trying everything.
+    pub async fn dismantle(&self) -> Result<(), Fault> {
+        let network = async { Vpc::remove(&Namespace::current()?, &self.folder.tag()).await }.await;
+        let cgroup = (self.origin.as_ref().map_or(Ok(()), Cgroup::enter))
+            .or_else(|_| self.cgroup.parent().enter())
+            .and_then(|()| Cgroup::release(&self.folder.cgroup_record()))
+            .or_fault(Code::CgroupUnusable, || "cannot remove the node's cgroup");
+        let memory = berth_runtime::unmount(&self.folder.memory())
+            .or_fault(Code::StateUnusable, || "cannot unmount the node's tmpfs");
+        network.and(cgroup).and(memory)
+    }
+}
+
+fn mount_memory(path: &Path) -> io::Result<()> {
+    if !berth_runtime::is_mount(path) {
+        std::fs::create_dir_all(path)?;
+        rustix::mount::mount(
+            "tmpfs",
+            path,
+            "tmpfs",
+            MountFlags::NOSUID | MountFlags::NODEV,
+            c"mode=700",
+        )?;
+    }
+    Ok(())
+}

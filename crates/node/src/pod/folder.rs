@@ -1,0 +1,131 @@
+//! A pod's files on the node.
+
+use std::io;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+
+use berth_runtime::Sandbox;
+
+use crate::key::{PodKey, TenantName};
+use crate::node::NodeFolder;
+
+#[derive(Clone, Debug)]
+pub struct PodFolder {
+    disk: PathBuf,
+    memory: PathBuf,
+}
+
+impl PodFolder {
+    pub fn of(node: &NodeFolder, key: &PodKey) -> Self {
+        Self::named(node, Path::new(&key.slug()))
+    }
+
+    fn named(node: &NodeFolder, name: &Path) -> Self {
+        Self { disk: node.pods().join(name), memory: node.memory().join(name) }
+    }
+
+    pub fn all(node: &NodeFolder) -> Vec<Self> {
+        let entries = std::fs::read_dir(node.pods()).into_iter().flatten().flatten();
+        entries.map(|entry| Self::named(node, Path::new(&entry.file_name()))).collect()
+    }
+
+    /// As much of the pod's key as the folder's name tells, if the pod is `tenant`'s.
+    pub fn nameless_key(&self, tenant: &TenantName) -> Option<PodKey> {
+        let uid =
+            self.disk.file_name()?.to_str()?.strip_prefix(tenant.as_str())?.strip_prefix('_')?;
+        Some(PodKey {
+            tenant: tenant.clone(),
+            namespace: String::new(),
+            name: String::new(),
+            uid: uid.into(),
+        })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.disk
+    }
+
+    pub fn record(&self) -> PathBuf {
+        self.disk.join("pod.json")
+    }
+
+    pub fn namespaces(&self) -> Sandbox {
+        Sandbox::at(self.memory.join("namespaces"))
+    }
+
+    /// `hosts`, `hostname` or `resolv.conf`. On disk, since a container may write to them.
+    pub fn etc(&self, name: &str) -> PathBuf {
+        self.disk.join(name)
+    }
+
+    pub fn shared_memory(&self) -> PathBuf {
+        self.memory.join("shm")
+    }
+
+    pub fn disk_volume(&self, name: &str) -> PathBuf {
+        self.disk.join("volumes").join(name)
+    }
+
+    pub fn memory_volume(&self, name: &str) -> PathBuf {
+        self.memory.join("volumes").join(name)
+    }
+
+    /// Where a container's subPath is pinned.
+    pub fn sub_path(&self, container: &str, index: usize) -> PathBuf {
+        self.memory.join("subpaths").join(format!("{container}.{index}"))
+    }
+
+    pub fn container(&self, name: &str) -> PathBuf {
+        self.disk.join("containers").join(name)
+    }
+
+    pub fn log(&self, container: &str, run: u32) -> PathBuf {
+        self.container(container).join(format!("{run}.log"))
+    }
+
+    pub fn termination_message(&self, container: &str) -> PathBuf {
+        self.container(container).join("termination-message")
+    }
+
+    /// Removes the namespaces and volumes, and keeps the logs and the record.
+    pub fn clear(&self) -> io::Result<()> {
+        self.namespaces().remove()?;
+        berth_runtime::unmount(&self.shared_memory())?;
+        remove_with_mounts(&self.memory)?;
+        remove_with_mounts(&self.disk.join("volumes"))
+    }
+
+    pub fn remove(&self) -> io::Result<()> {
+        self.clear()?;
+        berth_state::remove_tree(&self.disk)
+    }
+}
+
+/// Detaches whatever is mounted beneath `folder`, leaving its contents alone, and removes the rest.
+fn remove_with_mounts(folder: &Path) -> io::Result<()> {
+    // Most pods have no such mount, and the table is long on a full node.
+    if berth_state::remove_tree(folder).is_ok() {
+        return Ok(());
+    }
+    let table = std::fs::read("/proc/self/mountinfo")?;
+    let points = table
+        .split(|&byte| byte == b'\n')
+        .filter_map(|line| line.split(|&byte| byte == b' ').nth(4));
+    for point in points.map(unescape).filter(|point| point.starts_with(folder)) {
+        berth_runtime::unmount(&point)?;
+    }
+    berth_state::remove_tree(folder)
+}
+
+/// The mount table writes a space as `\040`.
+fn unescape(mut field: &[u8]) -> PathBuf {
+    let mut path = Vec::new();
+    while let Some((&byte, rest)) = field.split_first() {
+        let octal = rest.get(..3).filter(|_| byte == b'\\');
+        let escaped =
+            octal.and_then(|digits| u8::from_str_radix(str::from_utf8(digits).ok()?, 8).ok());
+        path.push(escaped.unwrap_or(byte));
+        field = &rest[escaped.map_or(0, |_| 3)..];
+    }
+    std::ffi::OsString::from_vec(path).into()
+}

@@ -1,0 +1,68 @@
+//! One pod's life: what is wanted (`desired`), what is so (`observed`), what to do about the
+//! difference (`plan`), doing it (`worker`), and saying so (`status`).
+
+mod desired;
+mod folder;
+mod inputs;
+mod names;
+mod observed;
+mod plan;
+mod progress;
+mod reporter;
+mod sandbox;
+mod status;
+mod steps;
+pub mod support;
+#[cfg(test)]
+pub mod tests;
+pub mod worker;
+
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use berth_runtime::Cgroup;
+
+pub use self::desired::{Desired, Member, Role};
+pub use self::folder::PodFolder;
+pub use self::inputs::Inputs;
+pub use self::names::hostname;
+pub use self::observed::{Ended, Health, Hindrance, Observed, Run, Verdict};
+pub use self::sandbox::namespaces;
+pub use self::status::waiting_reason;
+use crate::key::PodKey;
+use crate::node::Node;
+use crate::pods::Tenant;
+use crate::resources::Qos;
+use crate::source::Event;
+
+/// A pod as one of its steps sees it: fixed when the step begins.
+#[derive(Clone)]
+pub struct PodContext {
+    pub tenant: Arc<Tenant>,
+    pub key: PodKey,
+    pub folder: PodFolder,
+    pub desired: Arc<Desired>,
+    pub inputs: Inputs,
+    pub qos: Qos,
+    pub address: Option<Ipv4Addr>,
+}
+
+impl PodContext {
+    pub fn node(&self) -> &Node {
+        &self.tenant.node
+    }
+
+    pub fn cgroup(&self) -> Cgroup {
+        self.qos.pod_cgroup(&self.node().cgroup, &self.key)
+    }
+
+    /// The pod's own address, or the node's if it has none.
+    pub fn ip(&self) -> Ipv4Addr {
+        self.address.unwrap_or(self.node().address)
+    }
+
+    pub fn announce(&self, container: Option<&str>, event: Event) {
+        let field = container.and_then(|name| self.desired.member(name)).map(Member::field_path);
+        self.tenant.source.announce(&self.key, Event { field, ..event });
+    }
+}

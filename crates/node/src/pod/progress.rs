@@ -1,0 +1,64 @@
+//! How a pod's state moves as steps begin and end. Pure, so the planner can be run without a machine.
+
+use jiff::Timestamp;
+
+use super::observed::{Observed, Remains, Run, Sandbox, Stop};
+use super::plan::Step;
+use super::{Desired, Role};
+
+impl Observed {
+    /// Notes that `step` is under way, so that the planner does not ask for it again.
+    pub(super) fn begin(&mut self, step: &Step, desired: &Desired, now: Timestamp) {
+        let mut on_run = |name: &str, change: &dyn Fn(&mut Run)| {
+            self.container_mut(name).run.iter_mut().for_each(change)
+        };
+        match step {
+            Step::Supersede(name) => on_run(name, &|run| run.superseded = true),
+            Step::Stop { container, deadline } => on_run(container, &|run| {
+                run.stop = Some(Stop { deadline: *deadline, killed: false })
+            }),
+            Step::Kill(name) => {
+                on_run(name, &|run| run.stop.iter_mut().for_each(|stop| stop.killed = true))
+            }
+            Step::Collect(name) => on_run(name, &|run| run.remains = Remains::Going),
+            Step::CreateSandbox => {
+                (self.sandbox, self.sandbox_work.busy, self.initialized) =
+                    (Sandbox::Partial, true, false);
+                // In a new sandbox, the init containers have their work to do again.
+                for member in desired.with_role(Role::Init) {
+                    let run =
+                        self.containers.get_mut(member.name()).and_then(|each| each.run.as_mut());
+                    run.into_iter().for_each(|run| run.superseded = true);
+                }
+            }
+            Step::RemoveSandbox => {
+                (self.sandbox, self.sandbox_work.busy) = (Sandbox::Partial, true)
+            }
+            Step::WriteVolumes => (self.volumes.work.busy, self.volumes.stale_at) = (true, None),
+            Step::Prepare(name) => self.container_mut(name).preparation.busy = true,
+            Step::Launch(name) => self.container_mut(name).prepared = false,
+            Step::MarkInitialized => self.initialized = true,
+            Step::Judge(verdict) => self.verdict = Some(verdict.clone()),
+            Step::BeginEnding => {
+                self.ending = Some(now);
+                self.sandbox_work.hold = None;
+                self.containers
+                    .values_mut()
+                    .for_each(|each| (each.preparation.busy, each.prepared) = (false, false));
+            }
+            Step::Finish => {}
+        }
+    }
+
+    pub(super) fn sandbox_became(&mut self, sandbox: Sandbox) {
+        self.sandbox = sandbox;
+        self.sandbox_work.succeed();
+    }
+
+    pub(super) fn volumes_written(&mut self, renew_at: Option<Timestamp>) {
+        self.volumes.work.succeed();
+        self.volumes.ready = true;
+        // An input may have changed while they were being written.
+        self.volumes.stale_at = self.volumes.stale_at.or(renew_at);
+    }
+}

@@ -1,0 +1,105 @@
+//! Makes and removes what a pod's containers share: namespaces, address, cgroup and files.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::Path;
+
+use berth_fault::{Code, Fault, OrFault};
+use berth_runtime::Namespace;
+use rustix::mount::MountFlags;
+
+use super::names::{self, Resolver};
+use super::{Desired, PodContext};
+use crate::blocking;
+use crate::resources::Allowance;
+
+/// The namespaces that the pod has for itself.
+pub fn namespaces(pod: &Desired) -> Vec<Namespace> {
+    let network = [Namespace::Network, Namespace::Uts].into_iter().filter(|_| !pod.host_network());
+    network.chain((pod.spec().host_ipc != Some(true)).then_some(Namespace::Ipc)).collect()
+}
+
+/// Can be repeated after a failure or a crash.
+pub async fn create(pod: PodContext) -> Result<(), Fault> {
+    let here = pod.clone();
+    blocking(move || {
+        let cgroup = here.cgroup();
+        (cgroup
+            .create_branch()
+            .and_then(|()| cgroup.limit(&Allowance::of_pod(&here.desired).to_oci())))
+        .or_fault(Code::CgroupUnusable, || "cannot create the pod's cgroup")?;
+        (here
+            .folder
+            .namespaces()
+            .create(&namespaces(&here.desired), &names::hostname(&here.desired)))
+        .or_fault(Code::SandboxSetupFailed, || "cannot create the pod's namespaces")?;
+        write_files(&here).or_fault(Code::SandboxSetupFailed, || "cannot write the pod's files")
+    })
+    .await?;
+    if let Some(address) = pod.address {
+        let namespace =
+            berth_network::Namespace::open(pod.folder.namespaces().path(Namespace::Network))?;
+        pod.tenant.network.vpc()?.attach(&namespace, address).await?;
+    }
+    Ok(())
+}
+
+fn write_files(pod: &PodContext) -> io::Result<()> {
+    let shared_memory = pod.folder.shared_memory();
+    if pod.desired.spec().host_ipc != Some(true) && !berth_runtime::is_mount(&shared_memory) {
+        fs::create_dir_all(&shared_memory)?;
+        let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+        rustix::mount::mount("shm", &shared_memory, "tmpfs", flags, c"mode=1777,size=65536k")?;
+    }
+    overwrite(&pod.folder.etc("hostname"), &(names::hostname(&pod.desired) + "\n"))?;
+    let resolver = Resolver::of_host(pod.desired.host_network());
+    overwrite(&pod.folder.etc("resolv.conf"), &resolver.for_pod(&pod.desired))?;
+    write_hosts(pod)
+}
+
+pub fn write_hosts(pod: &PodContext) -> io::Result<()> {
+    let leases = pod.tenant.network.watch_leases();
+    let text = {
+        let (leases, named) = (leases.borrow(), pod.tenant.source.view().names_pods);
+        let peers = leases
+            .iter()
+            .filter(|(key, _)| named && key.namespace == pod.key.namespace && **key != pod.key);
+        names::hosts(
+            &pod.desired,
+            pod.address,
+            peers.map(|(key, &address)| (key.name.as_str(), address)),
+        )
+    };
+    overwrite(&pod.folder.etc("hosts"), &text)
+}
+
+/// In place, since containers have this very file mounted, and without ever leaving it empty.
+fn overwrite(path: &Path, text: &str) -> io::Result<()> {
+    let file = File::options().write(true).create(true).truncate(false).open(path)?;
+    file.set_permissions(fs::Permissions::from_mode(0o644))?;
+    file.write_all_at(text.as_bytes(), 0)?;
+    file.set_len(text.len() as u64)
+}
+
+/// Carries on past a failure, and reports the first. Can be repeated.
+pub async fn remove(pod: PodContext) -> Result<(), Fault> {
+    let detached = match (pod.address, pod.tenant.network.vpc()) {
+        (Some(address), Ok(vpc)) => vpc.detach(address).await,
+        // The link goes with the namespace.
+        _ => Ok(()),
+    };
+    let removed = blocking(move || {
+        let cgroup = pod
+            .cgroup()
+            .destroy()
+            .or_fault(Code::CgroupUnusable, || "cannot remove the pod's cgroup");
+        let files = pod
+            .folder
+            .clear()
+            .or_fault(Code::SandboxSetupFailed, || "cannot remove the pod's volumes");
+        let leases = pod.node().images.store.release_prefix(&pod.node().lease_holder(&pod.key, ""));
+        cgroup.and(files).and(leases.map(drop))
+    });
+    detached.and(removed.await)
+}

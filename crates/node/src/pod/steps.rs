@@ -1,0 +1,298 @@
+//! Carries out the planner's steps. `begin` changes the state and describes the work, `spawn` starts
+//! the work once that state is on disk, and `take` changes the state again when it is over.
+
+use berth_fault::{Code, Fault};
+use berth_runtime::{ContainerId, Started};
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use jiff::Timestamp;
+use rustix::process::Signal;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::observed::{Ended, Health, Hindrance, Remains, Sandbox, Verdict, Work};
+use super::plan::Step;
+use super::sandbox;
+use super::worker::Worker;
+use crate::container::{self, Prepared};
+use crate::source::Event;
+use crate::volume::{self, Volumes};
+
+/// Work that a step has called for.
+pub struct Job {
+    /// Where it is held, if it may be given up before it ends.
+    slot: Option<Slot>,
+    work: BoxFuture<'static, Option<Outcome>>,
+    /// What comes of it if the record cannot be written. Only for work that makes something:
+    /// stopping and removing must go ahead on a full disk.
+    unrecorded: Option<Box<dyn FnOnce(Fault) -> Outcome + Send>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Slot {
+    Preparation(String),
+    Health(String),
+    Stop(String),
+}
+
+pub enum Outcome {
+    SandboxCreated(Result<(), Fault>),
+    SandboxRemoved(Result<(), Fault>),
+    VolumesWritten(Result<Volumes, Fault>),
+    Prepared(String, Result<Box<Prepared>, Hindrance>),
+    Launched(String, Result<Started, Fault>),
+    Health(ContainerId, Health),
+    Exited(String, Ended),
+    Collected(ContainerId),
+}
+
+impl Job {
+    fn new(work: impl Future<Output = Outcome> + Send + 'static) -> Self {
+        Self { slot: None, work: work.map(Some).boxed(), unrecorded: None }
+    }
+
+    fn silent(work: impl Future<Output = ()> + Send + 'static) -> Self {
+        Self { slot: None, work: work.map(|()| None).boxed(), unrecorded: None }
+    }
+
+    fn held_in(self, slot: Slot) -> Self {
+        Self { slot: Some(slot), ..self }
+    }
+
+    fn if_unrecorded(self, outcome: impl FnOnce(Fault) -> Outcome + Send + 'static) -> Self {
+        Self { unrecorded: Some(Box::new(outcome)), ..self }
+    }
+}
+
+impl Worker {
+    pub(super) fn begin(&mut self, step: Step, now: Timestamp) -> Option<Job> {
+        tracing::debug!("{}: {step:?}", self.observed.key);
+        if step == Step::CreateSandbox && !self.desired.host_network() {
+            match self.tenant.network.lease(&self.observed.key) {
+                Ok(address) => self.observed.address = Some(address),
+                Err(fault) => {
+                    self.take(Outcome::SandboxCreated(Err(fault)), now);
+                    return None;
+                }
+            }
+        }
+        let pod = self.context();
+        self.observed.begin(&step, &self.desired, now);
+        match step {
+            Step::CreateSandbox => Some(
+                Job::new(sandbox::create(pod).map(Outcome::SandboxCreated))
+                    .if_unrecorded(|fault| Outcome::SandboxCreated(Err(fault))),
+            ),
+            Step::RemoveSandbox => {
+                Some(Job::new(sandbox::remove(pod).map(Outcome::SandboxRemoved)))
+            }
+            Step::WriteVolumes => Some(Job::new(
+                volume::write(pod, self.volumes.clone()).map(Outcome::VolumesWritten),
+            )),
+            Step::Prepare(name) => {
+                let slot = Slot::Preparation(name.clone());
+                let (volumes, observed) = (self.volumes.clone(), self.observed.clone());
+                let work = async move {
+                    let prepared = container::prepare(&pod, &name, &volumes, &observed).await;
+                    Outcome::Prepared(name, prepared.map(Box::new))
+                };
+                Some(Job::new(work).held_in(slot))
+            }
+            Step::Launch(name) => {
+                let prepared = self.prepared.remove(&name)?;
+                self.observed.container_mut(&name).launching = Some(prepared.run.clone());
+                let failed = name.clone();
+                let work = async move {
+                    let started = container::launch(&pod, &name, prepared).await;
+                    Outcome::Launched(name, started)
+                };
+                Some(Job::new(work).if_unrecorded(|fault| Outcome::Launched(failed, Err(fault))))
+            }
+            Step::Stop { container: name, .. } => {
+                let slot = Slot::Stop(name.clone());
+                let run = self.observed.container(&name).running()?.clone();
+                (!self.tasks.contains_key(&slot))
+                    .then(|| Job::silent(container::stop(pod, name, run)).held_in(slot))
+            }
+            Step::Kill(name) => {
+                self.observed.container(&name).running()?.started?.process.signal(Signal::KILL);
+                None
+            }
+            Step::Collect(name) => {
+                let run = self.observed.container(&name).run.clone()?;
+                let id = run.id.clone();
+                Some(Job::new(container::collect(pod, name, run).map(|()| Outcome::Collected(id))))
+            }
+            Step::Judge(Verdict::Failed { reason, message }) => {
+                pod.announce(None, Event::warning(&reason, message));
+                None
+            }
+            Step::BeginEnding => {
+                self.tasks.retain(|slot, _| !matches!(slot, Slot::Preparation(_)));
+                self.prepared.clear();
+                self.inputs = super::Inputs::default();
+                None
+            }
+            Step::Judge(Verdict::Settled)
+            | Step::MarkInitialized
+            | Step::Supersede(_)
+            | Step::Finish => None,
+        }
+    }
+
+    pub(super) fn spawn(&mut self, job: Job, recorded: &Result<(), Fault>) {
+        let outcomes = self.outcomes.clone();
+        if let (Err(fault), Some(outcome)) = (recorded, job.unrecorded) {
+            _ = outcomes.send(outcome(fault.clone()));
+            return;
+        }
+        let task = tokio::spawn(
+            job.work.map(move |outcome| _ = outcome.map(|outcome| outcomes.send(outcome))),
+        );
+        if let Some(slot) = job.slot {
+            self.tasks.insert(slot, AbortOnDropHandle::new(task));
+        }
+    }
+
+    pub(super) fn take(&mut self, outcome: Outcome, now: Timestamp) {
+        let pod = self.context();
+        let fail = |work: &mut Work, container: Option<&str>, event: &str, hindrance: Hindrance| {
+            // A fault that is tried again every few seconds is worth one event, not one for each try.
+            if hindrance.reason == Hindrance::PULL
+                || work.hold.as_ref().is_none_or(|hold| hold.hindrance != hindrance)
+            {
+                pod.announce(container, Event::warning(event, &hindrance.fault));
+            }
+            work.fail(hindrance, now);
+        };
+        let observed = &mut self.observed;
+        match outcome {
+            Outcome::SandboxCreated(Ok(())) => observed.sandbox_became(Sandbox::Ready),
+            Outcome::SandboxCreated(Err(fault)) => {
+                fail(&mut observed.sandbox_work, None, "FailedCreatePodSandBox", fault.into())
+            }
+            Outcome::SandboxRemoved(Ok(())) => {
+                observed.sandbox_became(Sandbox::Absent);
+                self.tenant.network.release(&observed.key);
+            }
+            Outcome::SandboxRemoved(Err(fault)) => {
+                fail(&mut observed.sandbox_work, None, "FailedKillPod", fault.into())
+            }
+            Outcome::VolumesWritten(Ok(volumes)) => {
+                observed.volumes_written(volumes.renew_at());
+                self.volumes = volumes;
+            }
+            Outcome::VolumesWritten(Err(fault)) => {
+                observed.volumes.stale_at = Some(now);
+                fail(&mut observed.volumes.work, None, "FailedMount", fault.into());
+            }
+            // It was given up after it had already answered.
+            Outcome::Prepared(name, _)
+                if self.tasks.remove(&Slot::Preparation(name.clone())).is_none() => {}
+            Outcome::Prepared(name, Ok(prepared)) => {
+                let container = observed.container_mut(&name);
+                (container.preparation.busy, container.prepared) = (false, true);
+                self.prepared.insert(name, *prepared);
+            }
+            Outcome::Prepared(name, Err(hindrance)) => {
+                fail(
+                    &mut observed.container_mut(&name).preparation,
+                    Some(&name),
+                    "Failed",
+                    hindrance,
+                );
+            }
+            Outcome::Launched(name, Ok(started)) => {
+                observed.container_mut(&name).launched(Some(started));
+                pod.announce(
+                    Some(&name),
+                    Event::normal("Created", format!("Created container: {name}")),
+                );
+                pod.announce(
+                    Some(&name),
+                    Event::normal("Started", format!("Started container {name}")),
+                );
+                self.watch_over(&name);
+            }
+            Outcome::Launched(name, Err(fault)) if is_own_doing(&fault) => {
+                pod.announce(Some(&name), Event::warning("Failed", &fault));
+                observed.container_mut(&name).launched(None);
+                let ended = Ended {
+                    code: 128,
+                    reason: "StartError".into(),
+                    message: Some(fault.to_string()),
+                    at: now,
+                };
+                self.take(Outcome::Exited(name, ended), now);
+            }
+            Outcome::Launched(name, Err(fault)) => {
+                let container = observed.container_mut(&name);
+                container.launching = None;
+                fail(&mut container.preparation, Some(&name), "Failed", fault.into());
+            }
+            Outcome::Health(id, health) => {
+                if let Some(run) =
+                    observed.run_mut(&id).filter(|run| !matches!(run.health, Health::Failed(_)))
+                {
+                    run.health = health;
+                }
+            }
+            Outcome::Exited(name, ended) => {
+                self.tasks.remove(&Slot::Health(name.clone()));
+                self.tasks.remove(&Slot::Stop(name.clone()));
+                observed.container_mut(&name).end(ended);
+                self.announce_backoff(&name);
+            }
+            Outcome::Collected(id) => {
+                observed.run_mut(&id).into_iter().for_each(|run| run.remains = Remains::Gone)
+            }
+        }
+    }
+
+    fn announce_backoff(&self, name: &str) {
+        let (container, key) = (self.observed.container(name), &self.observed.key);
+        let restarts = self
+            .desired
+            .member(name)
+            .is_some_and(|member| super::plan::wants_to_run(&self.desired, member, container));
+        if restarts && self.observed.ending.is_none() && container.backoff().is_positive() {
+            let message = format!(
+                "Back-off restarting failed container {name} in pod {}_{}({})",
+                key.name, key.namespace, key.uid
+            );
+            self.context().announce(Some(name), Event::warning("BackOff", message));
+        }
+    }
+
+    /// Waits for a running container's exit, and meanwhile runs its hook and probes.
+    pub(super) fn watch_over(&mut self, name: &str) {
+        let Some(run) = self.observed.container(name).running().cloned() else { return };
+        let (outcomes, id) = (self.outcomes.clone(), run.id.clone());
+        let tell = move |health| _ = outcomes.send(Outcome::Health(id.clone(), health));
+        let health = container::check_health(self.context(), name.into(), run.clone(), tell);
+        self.spawn(Job::silent(health).held_in(Slot::Health(name.into())), &Ok(()));
+
+        let exit = container::await_exit(&self.context(), name, &run);
+        let name = name.to_owned();
+        self.spawn(Job::new(exit.map(|ended| Outcome::Exited(name, ended))), &Ok(()));
+    }
+
+    /// The container's spec has changed, so what was prepared from the old one is of no use.
+    pub(super) fn abandon_preparation(&mut self, name: &str) {
+        self.tasks.remove(&Slot::Preparation(name.into()));
+        self.prepared.remove(name);
+        let container = self.observed.container_mut(name);
+        (container.preparation, container.prepared) = (Work::default(), false);
+    }
+}
+
+/// Whether the container itself is what failed to start, which counts as a run of it. Any other
+/// fault is the node's, and only holds the container.
+fn is_own_doing(fault: &Fault) -> bool {
+    matches!(
+        fault.code,
+        Code::LaunchFailed
+            | Code::CommandNotFound
+            | Code::MissingLoader
+            | Code::WrongArchitectureImage
+    )
+}

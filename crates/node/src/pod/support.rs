@@ -1,0 +1,161 @@
+//! The fields of a pod that berth cannot honour. Such a pod is held, with the field named: to run
+//! it without, say, its seccomp profile would be worse than not to run it.
+
+use berth_fault::{Code, Fault};
+use k8s_openapi::api::core::v1::{Container, PodSpec};
+
+use crate::key::is_plain_name;
+
+/// A field, by its path from the pod's `spec`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Unsupported {
+    pub field: String,
+    pub reason: &'static str,
+}
+
+impl Unsupported {
+    pub fn fault(&self) -> Fault {
+        Fault::new(Code::UnsupportedPodField, format!("berth cannot honour spec.{}", self.field))
+            .evidence(self.reason)
+            .fix("remove the field, or run the pod on another kind of node")
+    }
+
+    fn beneath(self, list: &str, index: usize) -> Self {
+        Self { field: format!("{list}[{index}].{}", self.field), ..self }
+    }
+}
+
+pub fn first<const N: usize>(checks: [(bool, &str, &'static str); N]) -> Option<Unsupported> {
+    let (_, field, reason) = checks.into_iter().find(|(applies, ..)| *applies)?;
+    Some(Unsupported { field: field.into(), reason })
+}
+
+pub fn within<T>(
+    list: &str,
+    items: Option<&Vec<T>>,
+    check: fn(&T) -> Option<Unsupported>,
+) -> Option<Unsupported> {
+    items?.iter().enumerate().find_map(|(index, item)| Some(check(item)?.beneath(list, index)))
+}
+
+fn any<T>(list: Option<&Vec<T>>) -> bool {
+    list.is_some_and(|list| !list.is_empty())
+}
+
+/// The first such field. An ephemeral container is checked by itself, so that it holds up no other.
+pub fn unsupported_field(spec: &PodSpec) -> Option<Unsupported> {
+    in_spec(spec)
+        .or_else(|| within("volumes", spec.volumes.as_ref(), crate::volume::support::in_volume))
+        .or_else(|| within("initContainers", spec.init_containers.as_ref(), in_container))
+        .or_else(|| within("containers", Some(&spec.containers), in_container))
+}
+
+const NO_SELINUX: &str = "berth applies no SELinux labels";
+const NO_SECCOMP: &str = "berth applies no seccomp profiles";
+const NO_APPARMOR: &str = "berth applies no AppArmor profiles";
+const NO_CLAIMS: &str = "berth has no dynamic resource allocation";
+pub const NOT_A_NAME: &str = "it is not a valid name";
+
+fn in_spec(spec: &PodSpec) -> Option<Unsupported> {
+    let security = spec.security_context.clone().unwrap_or_default();
+    first([
+        (spec.os.as_ref().is_some_and(|os| os.name != "linux"), "os.name", "this is a Linux node"),
+        (any(spec.resource_claims.as_ref()), "resourceClaims", NO_CLAIMS),
+        (spec.hostname_override.is_some(), "hostnameOverride", "it is an alpha field"),
+        (spec.runtime_class_name.is_some(), "runtimeClassName", "berth has only its own runtime"),
+        (spec.host_users == Some(false), "hostUsers", "berth makes no user namespaces"),
+        (
+            spec.share_process_namespace == Some(true),
+            "shareProcessNamespace",
+            "each container has its own",
+        ),
+        (
+            security.se_linux_options.is_some_and(|options| options != <_>::default()),
+            "securityContext.seLinuxOptions",
+            NO_SELINUX,
+        ),
+        (
+            security.seccomp_profile.is_some_and(|profile| profile.type_ != "Unconfined"),
+            "securityContext.seccompProfile",
+            NO_SECCOMP,
+        ),
+        (
+            security.app_armor_profile.is_some_and(|profile| profile.type_ != "Unconfined"),
+            "securityContext.appArmorProfile",
+            NO_APPARMOR,
+        ),
+        (any(security.sysctls.as_ref()), "securityContext.sysctls", "berth sets no sysctls"),
+    ])
+    .or_else(|| {
+        // On the host's network a port is the host's already.
+        let mapped = |each: &Container| {
+            let index = each
+                .ports
+                .as_ref()?
+                .iter()
+                .position(|port| port.host_port.is_some_and(|port| port != 0))?;
+            Some(Unsupported {
+                field: format!("ports[{index}].hostPort"),
+                reason: "berth forwards no host ports",
+            })
+        };
+        let own_network = spec.host_network != Some(true);
+        let found = within("initContainers", spec.init_containers.as_ref(), mapped);
+        found
+            .or_else(|| within("containers", Some(&spec.containers), mapped))
+            .filter(|_| own_network)
+    })
+}
+
+pub fn in_container(container: &Container) -> Option<Unsupported> {
+    let security = container.security_context.clone().unwrap_or_default();
+    let resources = container.resources.clone().unwrap_or_default();
+    let huge_pages =
+        resources.limits.iter().flatten().any(|(name, _)| name.starts_with("hugepages-"));
+    let from_file = container
+        .env
+        .iter()
+        .flatten()
+        .any(|each| each.value_from.as_ref().is_some_and(|from| from.file_key_ref.is_some()));
+    first([
+        (!is_plain_name(&container.name), "name", NOT_A_NAME),
+        (
+            any(container.volume_devices.as_ref()),
+            "volumeDevices",
+            "berth attaches no block volumes",
+        ),
+        (
+            any(container.restart_policy_rules.as_ref()),
+            "restartPolicyRules",
+            "it is an alpha field",
+        ),
+        (
+            container.restart_policy.as_deref().is_some_and(|policy| policy != "Always"),
+            "restartPolicy",
+            "that value is alpha",
+        ),
+        (
+            container.lifecycle.as_ref().is_some_and(|hooks| hooks.stop_signal.is_some()),
+            "lifecycle.stopSignal",
+            "it is an alpha field",
+        ),
+        (from_file, "env", "fileKeyRef is an alpha field"),
+        (any(resources.claims.as_ref()), "resources.claims", NO_CLAIMS),
+        (huge_pages, "resources.limits", "berth offers no huge pages"),
+        (
+            security.se_linux_options.is_some_and(|options| options != <_>::default()),
+            "securityContext.seLinuxOptions",
+            NO_SELINUX,
+        ),
+        (
+            security.seccomp_profile.is_some_and(|profile| profile.type_ != "Unconfined"),
+            "securityContext.seccompProfile",
+            NO_SECCOMP,
+        ),
+        (
+            security.app_armor_profile.is_some_and(|profile| profile.type_ != "Unconfined"),
+            "securityContext.appArmorProfile",
+            NO_APPARMOR,
+        ),
+    ])
+}

@@ -1,0 +1,140 @@
+//! Serves a container's log, with the options of `kubectl logs`.
+
+use std::io;
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::{Path, Query, State};
+use axum::http::StatusCode;
+use berth_runtime::log::{Entry, Reader, Selection};
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncWrite, AsyncWriteExt};
+
+use crate::blocking;
+use crate::node::Node;
+use crate::pod::{Observed, PodFolder, Run};
+use crate::pods::Tenant;
+
+/// The query of a request for logs, as the API server writes it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct LogOptions {
+    pub follow: bool,
+    pub previous: bool,
+    pub timestamps: bool,
+    pub tail_lines: Option<usize>,
+    pub limit_bytes: Option<usize>,
+    pub since_seconds: Option<u32>,
+    pub since_time: Option<Timestamp>,
+    /// A run by its restart count, for a follower that must see every one.
+    pub run: Option<u32>,
+}
+
+pub async fn serve(
+    State(tenant): State<Arc<Tenant>>,
+    Path((namespace, pod, container)): Path<(String, String, String)>,
+    Query(options): Query<LogOptions>,
+) -> Result<Body, (StatusCode, String)> {
+    let node = tenant.node.clone();
+    let (key, entry) = (node.pods.find(&tenant.name, &namespace, &pod))
+        .ok_or((StatusCode::NOT_FOUND, format!("pod {pod:?} does not exist")))?;
+    if entry.desired.borrow().member(&container).is_none() {
+        return Err((
+            StatusCode::NOT_FOUND,
+            format!("container {container:?} not found in pod {pod:?}"),
+        ));
+    }
+    let run =
+        choose_run(&entry.observed.borrow(), &container, &options).cloned().ok_or_else(|| {
+            let message = match options.previous {
+                true => {
+                    format!("previous terminated container {container:?} in pod {pod:?} not found")
+                }
+                false => format!(
+                    "container {container:?} in pod {pod:?} is waiting to start: {}",
+                    entry.waiting_reason(&container)
+                ),
+            };
+            (StatusCode::BAD_REQUEST, message)
+        })?;
+
+    let ago = options
+        .since_seconds
+        .map(|seconds| Timestamp::now() - SignedDuration::from_secs(seconds.into()));
+    let selection = Selection { tail: options.tail_lines, since: options.since_time.or(ago) };
+    let log = PodFolder::of(&node.folder, &key).log(&container, run.number);
+    let reader = match blocking(move || Reader::open(&log, selection)).await {
+        Ok(reader) => reader,
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Body::empty()),
+        Err(error) => {
+            return Err((
+                StatusCode::INTERNAL_SERVER_ERROR,
+                format!("cannot read the log: {error}"),
+            ));
+        }
+    };
+    let (sink, body) = tokio::io::duplex(64 << 10);
+    // The copy ends with the body, even while the container is silent.
+    let copy = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(async move {
+        copy(&node, &run, reader, &options, sink).await
+    }));
+    Ok(Body::from_stream(futures::StreamExt::inspect(
+        tokio_util::io::ReaderStream::new(body),
+        move |_| _ = &copy,
+    )))
+}
+
+/// While a container waits to restart, the run that has just ended is also its previous one.
+fn choose_run<'a>(
+    observed: &'a Observed,
+    container: &str,
+    options: &LogOptions,
+) -> Option<&'a Run> {
+    let container = observed.container(container);
+    let mut runs = container.run.iter().chain(&container.previous);
+    match options.run {
+        Some(number) => runs.find(|run| run.number == number),
+        None if options.previous => runs.find(|run| {
+            run.ended.is_some()
+                && (observed.ending.is_none() || Some(*run) != container.run.as_ref())
+        }),
+        None => runs.next(),
+    }
+}
+
+async fn copy(
+    node: &Node,
+    run: &Run,
+    mut reader: Reader,
+    options: &LogOptions,
+    mut sink: impl AsyncWrite + Unpin,
+) -> io::Result<()> {
+    let mut follower =
+        (options.follow && run.ended.is_none()).then(|| node.runtime.follow(&run.id));
+    let (mut room, mut at_line_start) = (options.limit_bytes.unwrap_or(usize::MAX), true);
+    while room > 0 {
+        let mut text = Vec::new();
+        // The keeper has only just written this, so it comes from memory.
+        let more = reader.read(|entry: Entry<'_>| {
+            if options.timestamps && at_line_start {
+                text.extend(entry.time.bytes().chain(*b" "));
+            }
+            text.extend(entry.text);
+            at_line_start = entry.ends_line();
+        })?;
+        text.truncate(room);
+        room -= text.len();
+        sink.write_all(&text).await?;
+        match &mut follower {
+            _ if more => tokio::task::yield_now().await,
+            None => break,
+            Some(waiting) => {
+                if !waiting.grown().await {
+                    follower = None;
+                }
+            }
+        }
+    }
+    Ok(())
+}

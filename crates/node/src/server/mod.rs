@@ -1,0 +1,88 @@
+//! The kubelet API: HTTPS, for callers whom the cluster both knows and allows. Never anonymous.
+
+mod access;
+mod logs;
+pub mod tls;
+
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::State;
+use axum::routing::get;
+use axum::{Extension, Json, Router};
+use berth_fault::{Code, Fault};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use k8s_openapi::List;
+use k8s_openapi::api::core::v1::Pod;
+use tokio::net::TcpListener;
+
+pub use self::access::user_of;
+use self::access::{Gate, Peer};
+pub use self::logs::LogOptions;
+pub use self::tls::Credentials;
+use crate::pods::Tenant;
+
+const HANDSHAKE: Duration = Duration::from_secs(10);
+
+pub async fn listen(address: Ipv4Addr, port: u16) -> Result<TcpListener, Fault> {
+    TcpListener::bind((address, port)).await.map_err(|error| {
+        Fault::new(
+            Code::NodeUnreachable,
+            format!("cannot serve the kubelet API on {address}:{port}"),
+        )
+        .caused_by(&error)
+        .fix("stop the kubelet that has the port, or set --port or --node-ip")
+    })
+}
+
+/// What the daemon behind `berth run` also serves.
+pub fn log_routes() -> Router<Arc<Tenant>> {
+    Router::new().route("/containerLogs/{namespace}/{pod}/{container}", get(logs::serve))
+}
+
+pub async fn serve_kubelet(
+    listener: TcpListener,
+    credentials: Credentials,
+    client: kube::Client,
+    tenant: Arc<Tenant>,
+) {
+    let gate = Arc::new(Gate::new(client, tenant.node.name.clone()));
+    let routes = log_routes()
+        .route("/healthz", get("ok"))
+        .route("/pods", get(pods))
+        .with_state(tenant)
+        .layer(axum::middleware::from_fn_with_state(gate, access::guard));
+    loop {
+        let Ok((stream, _)) = listener.accept().await else {
+            // Out of descriptors.
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        _ = stream.set_nodelay(true);
+        let (handshake, routes) = (credentials.acceptor().accept(stream), routes.clone());
+        tokio::spawn(async move {
+            let Ok(Ok(stream)) = tokio::time::timeout(HANDSHAKE, handshake).await else { return };
+            let peer = Peer::of(stream.get_ref().1.peer_certificates());
+            let service = TowerToHyperService::new(routes.layer(Extension(peer)));
+            let mut http = hyper::server::conn::http1::Builder::new();
+            _ = http
+                .timer(TokioTimer::new())
+                .serve_connection(TokioIo::new(stream), service)
+                .with_upgrades()
+                .await;
+        });
+    }
+}
+
+async fn pods(State(tenant): State<Arc<Tenant>>) -> Json<List<Pod>> {
+    let items = tenant
+        .node
+        .pods
+        .of(&tenant.name)
+        .iter()
+        .map(|(_, entry)| entry.desired.borrow().whole())
+        .collect();
+    Json(List { items, ..List::default() })
+}

@@ -1,0 +1,148 @@
+//! Sends events from one queue, behind the calls that a pod is waiting for.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{self as core, EventSource, ObjectReference};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
+use kube::Api;
+use kube::api::{Patch, PatchParams, PostParams};
+use tokio::sync::mpsc;
+use tokio::time::Instant;
+
+use super::{Calls, fault};
+use crate::key::PodKey;
+use crate::source::Event;
+
+const QUEUE: usize = 4096;
+
+/// How many events are remembered, so that a repeat raises a count instead of making another.
+const REMEMBERED: usize = 1024;
+
+/// An event waits for a lull in other calls, looking this often, but for no longer than `PATIENCE`.
+const LULL: Duration = Duration::from_millis(20);
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// A repeat within this time is only counted, and goes out with a later one.
+const REPEAT: Duration = Duration::from_secs(5);
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Occurrence {
+    /// The node itself, if `None`.
+    pod: Option<PodKey>,
+    event: Event,
+}
+
+struct Sent {
+    name: String,
+    count: i32,
+    at: Instant,
+}
+
+pub struct Events(mpsc::Sender<(Occurrence, Instant)>);
+
+impl Events {
+    pub(super) fn start(calls: Arc<Calls>, node: String) -> Self {
+        let (queue, mut queued) = mpsc::channel::<(Occurrence, Instant)>(QUEUE);
+        tokio::spawn(async move {
+            let mut sender = Sender { calls, node, sent: HashMap::new() };
+            while let Some((occurrence, at)) = queued.recv().await {
+                tokio::time::sleep_until(at + LULL).await;
+                while !sender.calls.is_idle() && at.elapsed() < PATIENCE {
+                    tokio::time::sleep(LULL).await;
+                }
+                if let Err(error) = sender.send(occurrence, Timestamp::now() - at.elapsed()).await {
+                    tracing::debug!("{}", fault("send an event", &error));
+                }
+            }
+        });
+        Self(queue)
+    }
+
+    pub fn about_pod(&self, pod: &PodKey, event: Event) {
+        _ = self.0.try_send((Occurrence { pod: Some(pod.clone()), event }, Instant::now()));
+    }
+
+    pub fn about_node(&self, event: Event) {
+        _ = self.0.try_send((Occurrence { pod: None, event }, Instant::now()));
+    }
+}
+
+struct Sender {
+    calls: Arc<Calls>,
+    node: String,
+    sent: HashMap<Occurrence, Sent>,
+}
+
+impl Sender {
+    async fn send(&mut self, occurrence: Occurrence, at: Timestamp) -> kube::Result<()> {
+        let namespace = occurrence.pod.as_ref().map_or("default", |pod| &pod.namespace);
+        let events = Api::<core::Event>::namespaced(self.calls.client.clone(), namespace);
+        if let Some(sent) = self.sent.get_mut(&occurrence) {
+            sent.count += 1;
+            if sent.count > 3 && sent.at.elapsed() < REPEAT {
+                return Ok(());
+            }
+            sent.at = Instant::now();
+            let patch =
+                Patch::Merge(serde_json::json!({"count": sent.count, "lastTimestamp": Time(at)}));
+            // If it has expired meanwhile, it is made again.
+            if self
+                .calls
+                .make(events.patch(&sent.name, &PatchParams::default(), &patch))
+                .await
+                .is_ok()
+            {
+                return Ok(());
+            }
+        }
+        let created = self
+            .calls
+            .make(events.create(&PostParams::default(), &self.describe(&occurrence, at)))
+            .await?;
+        if self.sent.len() >= REMEMBERED {
+            self.sent.clear();
+        }
+        let name = created.metadata.name.unwrap_or_default();
+        self.sent.insert(occurrence, Sent { name, count: 1, at: Instant::now() });
+        Ok(())
+    }
+
+    fn describe(&self, Occurrence { pod, event }: &Occurrence, at: Timestamp) -> core::Event {
+        // kubectl finds a node's events by a uid that is its name.
+        let (kind, name, uid) = pod
+            .as_ref()
+            .map_or(("Node", &self.node, &self.node), |pod| ("Pod", &pod.name, &pod.uid));
+        let stem = name.get(..200).unwrap_or(name).trim_end_matches(['-', '.']);
+        core::Event {
+            metadata: ObjectMeta {
+                name: Some(format!("{stem}.{:x}", at.as_nanosecond())),
+                ..ObjectMeta::default()
+            },
+            involved_object: ObjectReference {
+                api_version: Some("v1".into()),
+                kind: Some(kind.into()),
+                namespace: pod.as_ref().map(|pod| pod.namespace.clone()),
+                name: Some(name.clone()),
+                uid: Some(uid.clone()),
+                field_path: event.field.clone(),
+                resource_version: None,
+            },
+            type_: Some(if event.warning { "Warning" } else { "Normal" }.into()),
+            reason: Some(event.reason.clone()),
+            message: Some(event.message.clone()),
+            count: Some(1),
+            first_timestamp: Some(Time(at)),
+            last_timestamp: Some(Time(at)),
+            source: Some(EventSource {
+                component: Some("kubelet".into()),
+                host: Some(self.node.clone()),
+            }),
+            reporting_component: Some("kubelet".into()),
+            reporting_instance: Some(self.node.clone()),
+            ..core::Event::default()
+        }
+    }
+}

@@ -1,0 +1,257 @@
+//! This node's Node object and its lease.
+
+use std::collections::BTreeMap;
+use std::pin::pin;
+use std::time::Duration;
+
+use berth_fault::{Code, Fault};
+use berth_network::Ipv4Net;
+use futures::StreamExt;
+use jiff::Timestamp;
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::{Node, NodeCondition};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, Time};
+use kube::Api;
+use kube::api::{Patch, PatchParams, PostParams};
+use serde_json::{Value, json};
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use super::{ApiSource, CALL_TIMEOUT, Change, changes, fault};
+use crate::host::{self, Capacity};
+use crate::pods::Tenant;
+use crate::source::Event;
+
+/// The Kubernetes release whose kubelet berth matches.
+const KUBELET_VERSION: &str = "v1.34.3+berth";
+
+/// The kubelet's periods.
+const LEASE_RENEWAL: Duration = Duration::from_secs(10);
+const LEASE_SECONDS: u32 = 40;
+const STATUS_REPORT: Duration = Duration::from_secs(300);
+
+const RETRY: Duration = Duration::from_secs(1);
+
+/// Keeps the node registered and its status true, for ever.
+pub async fn maintain(
+    source: &ApiSource,
+    tenant: &Tenant,
+    fallback_range: Option<Ipv4Net>,
+    kubelet_port: u16,
+) {
+    let registration =
+        Registration { source, tenant, nodes: Api::all(source.calls.client.clone()), kubelet_port };
+    let (uid, uids) = watch::channel(None);
+    let keep_status = async {
+        let mut changes = pin!(changes(
+            registration.nodes.clone(),
+            &format!("metadata.name={}", tenant.node.name)
+        ));
+        // The Node, once it is known whether there is one.
+        let (mut known, mut due) = (None, Instant::now());
+        loop {
+            let overdue = tokio::select! {
+                Some(change) = changes.next() => {
+                    match change {
+                        Change::All(mut all) => known = Some(all.pop()),
+                        Change::Put(node) => known = Some(Some(node)),
+                        Change::Gone(_) => known = Some(None),
+                        Change::Failed(fault) => tracing::warn!("{}", registration.explain(fault)),
+                    }
+                    false
+                }
+                () = tokio::time::sleep_until(due), if known.is_some() => true,
+            };
+            let outcome = match &known {
+                None => continue,
+                Some(None) => registration.create().await.map(|()| true),
+                Some(Some(node)) => {
+                    uid.send_if_modified(|uid| {
+                        std::mem::replace(uid, node.metadata.uid.clone()) != *uid
+                    });
+                    registration
+                        .update(node, fallback_range, overdue || due <= Instant::now())
+                        .await
+                }
+            };
+            match outcome {
+                // A network that failed to come up is tried again along with the next report.
+                Ok(true) if tenant.network.vpc().is_ok() => due = Instant::now() + STATUS_REPORT,
+                Ok(true) => due = Instant::now() + LEASE_RENEWAL,
+                Ok(false) => {}
+                Err(fault) => {
+                    tracing::warn!("{}", registration.explain(fault));
+                    due = Instant::now() + RETRY;
+                }
+            }
+        }
+    };
+    tokio::join!(keep_status, registration.keep_lease(uids));
+}
+
+struct Registration<'a> {
+    source: &'a ApiSource,
+    tenant: &'a Tenant,
+    nodes: Api<Node>,
+    kubelet_port: u16,
+}
+
+impl Registration<'_> {
+    fn name(&self) -> &str {
+        &self.tenant.node.name
+    }
+
+    fn explain(&self, fault: Fault) -> Fault {
+        match fault.code {
+            Code::ApiForbidden => fault.fix(format!("use the kubeconfig of system:node:{}, or set --node-name to the one that it is for", self.name())),
+            _ => fault,
+        }
+    }
+
+    async fn create(&self) -> Result<(), Fault> {
+        let labels = BTreeMap::from([
+            ("kubernetes.io/hostname", self.name()),
+            ("kubernetes.io/os", "linux"),
+            ("kubernetes.io/arch", host::architecture()),
+            ("beta.kubernetes.io/os", "linux"),
+            ("beta.kubernetes.io/arch", host::architecture()),
+        ]);
+        let node = json!({"metadata": {"name": self.name(), "labels": labels}, "status": self.status(&[])});
+        let node = serde_json::from_value(node)
+            .map_err(|error| fault("register", &kube::Error::SerdeError(error)))?;
+        match self.source.calls.make(self.nodes.create(&PostParams::default(), &node)).await {
+            Ok(_) => self.source.events.about_node(Event::normal("Starting", "Starting berth.")),
+            Err(error) if super::status_code(&error) == Some(409) => {}
+            Err(error) => return Err(fault("register the node", &error)),
+        }
+        Ok(())
+    }
+
+    /// Reports the status if the Node shows another, or if `overdue`. True if it did.
+    async fn update(
+        &self,
+        node: &Node,
+        fallback_range: Option<Ipv4Net>,
+        overdue: bool,
+    ) -> Result<bool, Fault> {
+        let given = node
+            .spec
+            .iter()
+            .flat_map(|spec| spec.pod_cidrs.iter().flatten())
+            .find_map(|range| range.parse().ok());
+        if let Some(range) = given.or(fallback_range) {
+            // A failure becomes the Ready condition's message.
+            _ = self.tenant.network.open(range).await;
+        }
+        let shown = node
+            .status
+            .as_ref()
+            .and_then(|status| status.conditions.as_deref())
+            .unwrap_or_default();
+        let differs = |ours: &NodeCondition| {
+            !shown.iter().any(|theirs| {
+                (&theirs.type_, &theirs.status, &theirs.message)
+                    == (&ours.type_, &ours.status, &ours.message)
+            })
+        };
+        if !overdue && !self.conditions(shown).iter().any(differs) {
+            return Ok(false);
+        }
+        let mut status = self.status(shown);
+        status["addresses"]
+            .as_array_mut()
+            .into_iter()
+            .for_each(|list| list.push(json!({"$patch": "replace"})));
+        let (patch, params) = (Patch::Strategic(json!({"status": status})), PatchParams::default());
+        let patched =
+            self.source.calls.make(self.nodes.patch_status(self.name(), &params, &patch)).await;
+        patched.map(|_| true).map_err(|error| fault("report the node's status", &error))
+    }
+
+    fn status(&self, shown: &[NodeCondition]) -> Value {
+        let node = &self.tenant.node;
+        let quantities = |Capacity { cpus, memory, storage, pods }| {
+            json!({
+                "cpu": cpus.to_string(),
+                "memory": format!("{}Ki", memory / 1024),
+                "ephemeral-storage": format!("{}Ki", storage / 1024),
+                "pods": pods.to_string(),
+            })
+        };
+        json!({
+            "capacity": quantities(node.capacity),
+            "allocatable": quantities(node.capacity.allocatable()),
+            "conditions": self.conditions(shown),
+            "addresses": [{"type": "InternalIP", "address": node.address}, {"type": "Hostname", "address": node.name}],
+            "daemonEndpoints": {"kubeletEndpoint": {"Port": self.kubelet_port}},
+            "nodeInfo": {
+                "architecture": host::architecture(),
+                "operatingSystem": "linux",
+                "osImage": host::distribution(),
+                "kernelVersion": host::kernel(),
+                "bootID": berth_state::boot_id(),
+                "machineID": host::machine_id(),
+                "systemUUID": "",
+                "kubeletVersion": KUBELET_VERSION,
+                "kubeProxyVersion": "",
+                "containerRuntimeVersion": concat!("berth://", env!("CARGO_PKG_VERSION")),
+            },
+        })
+    }
+
+    fn conditions(&self, shown: &[NodeCondition]) -> Vec<NodeCondition> {
+        let now = Time(Timestamp::now());
+        let condition = |kind: &str, holds: bool, reason: &str, message: &str| {
+            let status = if holds { "True" } else { "False" };
+            let unchanged = shown.iter().find(|old| old.type_ == kind && old.status == status);
+            NodeCondition {
+                type_: kind.into(),
+                status: status.into(),
+                reason: Some(reason.into()),
+                message: Some(message.into()),
+                last_heartbeat_time: Some(now.clone()),
+                last_transition_time: unchanged
+                    .and_then(|old| old.last_transition_time.clone())
+                    .or(Some(now.clone())),
+            }
+        };
+        let mut conditions = Vec::from_iter(
+            crate::pressure::measure(&self.tenant.node)
+                .iter()
+                .map(|each| condition(each.kind, each.present, each.reason, &each.message)),
+        );
+        conditions.push(match self.tenant.network.vpc() {
+            Ok(_) => condition("Ready", true, "KubeletReady", "berth is posting ready status"),
+            Err(fault) => condition("Ready", false, fault.code.reason(), &fault.to_string()),
+        });
+        conditions
+    }
+
+    /// Outside the queue of other calls, so that no burst of pods can make the node seem dead.
+    async fn keep_lease(&self, mut uids: watch::Receiver<Option<String>>) {
+        let leases = Api::<Lease>::namespaced(self.source.calls.client.clone(), "kube-node-lease");
+        let params = PatchParams::apply("berth").force();
+        while let Ok(uid) = uids.wait_for(Option::is_some).await.map(|uid| uid.clone()) {
+            let lease = Patch::Apply(json!({
+                "apiVersion": "coordination.k8s.io/v1",
+                "kind": "Lease",
+                "metadata": {"name": self.name(), "ownerReferences": [{"apiVersion": "v1", "kind": "Node", "name": self.name(), "uid": uid}]},
+                "spec": {"holderIdentity": self.name(), "leaseDurationSeconds": LEASE_SECONDS, "renewTime": MicroTime(Timestamp::now())},
+            }));
+            let pause = match tokio::time::timeout(
+                CALL_TIMEOUT,
+                leases.patch(self.name(), &params, &lease),
+            )
+            .await
+            {
+                Ok(Ok(_)) => LEASE_RENEWAL,
+                Ok(Err(error)) => {
+                    tracing::warn!("{}", fault("renew the node's lease", &error));
+                    RETRY
+                }
+                Err(_) => RETRY,
+            };
+            tokio::time::sleep(pause).await;
+        }
+    }
+}

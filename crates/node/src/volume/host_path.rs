@@ -1,0 +1,50 @@
+//! A path of the node, checked against the type that the pod expects of it.
+
+use std::fs::{self, DirBuilder, File};
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, OpenOptionsExt};
+use std::path::{Component, PathBuf};
+
+use berth_fault::{Code, Fault, OrFault};
+use k8s_openapi::api::core::v1::HostPathVolumeSource;
+
+pub fn prepare(source: &HostPathVolumeSource) -> Result<PathBuf, Fault> {
+    let (path, kind) =
+        (PathBuf::from("/").join(&source.path), source.type_.as_deref().unwrap_or_default());
+    let shown = path.display();
+    if path.components().any(|part| part == Component::ParentDir) {
+        return Err(Fault::new(
+            Code::VolumeSetupFailed,
+            format!("the hostPath {shown} must not contain '..'"),
+        ));
+    }
+    if !path.exists() {
+        match kind {
+            // With no type, it is the stock runtime that makes a missing path.
+            "" | "DirectoryOrCreate" => DirBuilder::new().recursive(true).mode(0o755).create(&path),
+            "FileOrCreate" => {
+                File::options().append(true).create(true).mode(0o644).open(&path).map(drop)
+            }
+            _ => Ok(()),
+        }
+        .or_fault(Code::VolumeSetupFailed, || format!("cannot create {shown} on the node"))?;
+    }
+    let (noun, is_right): (&str, fn(&fs::FileType) -> bool) = match kind {
+        "Directory" | "DirectoryOrCreate" => ("directory", fs::FileType::is_dir),
+        "File" | "FileOrCreate" => ("file", fs::FileType::is_file),
+        "Socket" => ("socket file", FileTypeExt::is_socket),
+        "CharDevice" => ("character device", FileTypeExt::is_char_device),
+        "BlockDevice" => ("block device", FileTypeExt::is_block_device),
+        _ => return Ok(path),
+    };
+    let wrong = Fault::new(
+        Code::VolumeSetupFailed,
+        format!("hostPath type check failed: {shown} is not a {noun}"),
+    );
+    match fs::metadata(&path) {
+        Ok(found) if is_right(&found.file_type()) => Ok(path),
+        Ok(_) => Err(wrong.fix("correct the path or its type")),
+        Err(error) => Err(wrong
+            .caused_by(&error)
+            .fix("create it on the node, or use a type that ends in OrCreate")),
+    }
+}
