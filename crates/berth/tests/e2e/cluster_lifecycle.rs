@@ -6,9 +6,10 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
-use berth_rig::{eventually, require, run, scratch, sealed, sh};
+use berth_rig::{eventually, images, require, run, scratch, sealed, sh};
 
 use crate::download::{cache, failure};
+use crate::host::{Host, kill, pids};
 
 /// The user who typed `sudo`.
 const USER: u32 = 4321;
@@ -41,29 +42,16 @@ fn a_cluster_serves_its_user_recovers_and_leaves_nothing() {
         let again = failure(&mut state.cluster(&["create", "dev"]));
         assert!(again.contains("berth cluster delete dev"), "{again}");
 
-        run(&mut kubectl("create configmap kept"));
-        run(&mut state.exec("touch /run/kept"));
-        for program in ["--data-dir=etcd", "--etcd-servers", "--node-name"] {
-            let victim = process_with(program).unwrap();
-            sh(&format!("kill -9 {victim}"));
-            eventually(program, || match process_with(program) {
-                Some(pid) if pid != victim => Ok(()),
-                found => Err(format!("{found:?}")),
-            });
-        }
-        eventually("the API to come back with its objects", || {
-            let output = kubectl("get configmap kept --request-timeout=5s").output().unwrap();
-            let reason = String::from_utf8_lossy(&output.stderr).into_owned();
-            output.status.success().then_some(()).ok_or(reason)
-        });
-        let daemon = process_with("--node-name").unwrap();
-        assert!(Path::new(&format!("/proc/{daemon}/root/run/kept")).exists());
+        check_recovery(&state, &kubectl);
 
+        let leases = || fs::read_dir(state.0.join("images/leases")).unwrap().count();
+        assert_ne!(leases(), 0);
         run(&mut state.exec("sleep 600 >/dev/null 2>&1 &"));
         for _ in 0..2 {
             run(&mut state.cluster(&["delete", "dev"]));
         }
         assert!(!state.folder().exists());
+        assert_eq!(leases(), 0);
         assert_leaves(&before);
     });
 }
@@ -118,6 +106,35 @@ fn check_the_nodes_host(state: &State) {
     assert!(unknown.contains("dev-node-0"), "{unknown}");
 }
 
+fn check_recovery(state: &State, kubectl: &dyn Fn(&str) -> Command) {
+    let host = Host { state: state.0.clone() };
+    run(host.berth(&["image", "import"]).arg(images::busybox_archive(&scratch())));
+    run(&mut kubectl(&format!(
+        "run kept --image {} -- sh -c 'echo alive; sleep 700'",
+        images::BUSYBOX
+    )));
+    let await_logs = || {
+        eventually("the pod's logs", || {
+            let output = kubectl("logs kept --request-timeout=5s").output().unwrap();
+            let reason = String::from_utf8_lossy(&output.stderr).into_owned();
+            (output.stdout == b"alive\n").then_some(()).ok_or(reason)
+        });
+    };
+    await_logs();
+    let container =
+        eventually("its process", || pids(&["sleep", "700"]).pop().ok_or(String::new()));
+    run(&mut state.exec("touch /run/kept"));
+
+    for program in ["--data-dir=etcd", "--anonymous-auth=false", "--node-name"] {
+        kill(&[program]);
+    }
+    // This takes etcd's data, a new API server and a new node daemon.
+    await_logs();
+    assert_eq!(pids(&["sleep", "700"]), [container]);
+    let daemon = pids(&["--node-name"])[0];
+    assert!(Path::new(&format!("/proc/{daemon}/root/run/kept")).exists());
+}
+
 #[test]
 fn a_failed_or_interrupted_create_leaves_only_its_logs() {
     sealed(|| {
@@ -154,7 +171,7 @@ fn a_broken_cluster_can_be_deleted_and_its_namesake_is_left_alone() {
         assert_ne!(with_one, before);
         abandon(&broken);
 
-        sh(&format!("kill -9 {}", process_with(broken.0.to_str().unwrap()).unwrap()));
+        kill(&[broken.0.to_str().unwrap(), "cluster", "supervise"]);
         eventually("it to show as stopped", || match broken.row() {
             row if row[2] == "stopped" => Ok(()),
             row => Err(row.join(" ")),
@@ -253,10 +270,6 @@ fn processes() -> Vec<(u32, String)> {
         (!line.is_empty()).then(|| (pid, line.replace('\0', " ")))
     };
     fs::read_dir("/proc").unwrap().flatten().filter_map(describe).collect()
-}
-
-fn process_with(argument: &str) -> Option<u32> {
-    processes().into_iter().find(|(_, line)| line.contains(argument)).map(|(pid, _)| pid)
 }
 
 /// Everything that a cluster could leave on a host.

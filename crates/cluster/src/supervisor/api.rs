@@ -30,7 +30,7 @@ impl Api {
 
     pub async fn is_ready(&self) -> Result<(), String> {
         let request = kube::core::Request::new("").get("readyz", &GetParams::default());
-        self.0.request_text(request.map_err(reason)?).await.map(drop).map_err(reason)
+        self.0.request_text(request.map_err(|error| chain(&error))?).await.map(drop).map_err(reason)
     }
 
     pub async fn apply_manifests(&self) -> Result<(), String> {
@@ -82,11 +82,14 @@ fn usable(node: Node) -> Result<Ipv4Net, String> {
     if let Some(key) = taints.find(|key| key.starts_with("node.kubernetes.io/")) {
         return Err(format!("it has the taint {key}"));
     }
-    spec.pod_cidr.ok_or("it has no pod range")?.parse().map_err(reason)
+    spec.pod_cidr.ok_or("it has no pod range")?.parse().map_err(|error| chain(&error))
 }
 
-fn reason(error: impl std::error::Error) -> String {
-    chain(&error)
+fn reason(error: kube::Error) -> String {
+    match error {
+        kube::Error::Api(status) => status.message,
+        other => chain(&other),
+    }
 }
 
 #[cfg(test)]

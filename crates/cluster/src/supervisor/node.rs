@@ -75,6 +75,10 @@ impl Supervisor<'_> {
         // The rest of the environment stays, for its proxy and trust settings. This may name a
         // folder that only the real host has.
         command.env_remove("TMPDIR");
+        // No proxy has a route into the cluster's network.
+        let theirs = std::env::var("NO_PROXY").or_else(|_| std::env::var("no_proxy")).ok();
+        let exempt: Vec<_> = theirs.into_iter().chain([self.lan.address().to_string()]).collect();
+        command.env("NO_PROXY", exempt.join(","));
 
         let host = Host::open(node.anchor).or_fault(Code::ClusterStartFailed, || {
             format!("cannot enter the namespaces of {name}")

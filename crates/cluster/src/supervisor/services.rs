@@ -11,8 +11,6 @@ use berth_fault::{Code, Fault, OrFault};
 use futures::future::{join_all, select_all};
 use tokio::process::{Child, Command};
 use tokio::time::{Instant, sleep, timeout};
-use tracing::instrument::WithSubscriber;
-use tracing::subscriber::NoSubscriber;
 
 use super::logs;
 use crate::files::OrCannot;
@@ -72,9 +70,7 @@ impl Services {
         let mut seen = "no answer".to_owned();
         let reached = timeout(PATIENCE, async {
             loop {
-                // Failing is normal here, and kube would log each failure as an error.
-                let probe = probe().with_subscriber(NoSubscriber::new());
-                match timeout(PROBE_LIMIT, probe).await {
+                match timeout(PROBE_LIMIT, probe()).await {
                     Ok(Ok(value)) => return value,
                     Ok(Err(reason)) => seen = reason,
                     Err(_) => {}
