@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context as _;
 use berth_manifest::Document;
+use hyper_util::client::proxy::matcher::Matcher;
 use kube::api::{DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::discovery::Scope;
@@ -60,11 +61,18 @@ pub async fn config(path: Option<&Path>) -> Result<Config, Usage> {
     let file = path
         .map_or_else(Kubeconfig::read, Kubeconfig::read_from)
         .map_err(|error| unusable(&error))?;
+    let names_proxy = file
+        .clusters
+        .iter()
+        .flat_map(|each| &each.cluster)
+        .any(|cluster| cluster.proxy_url.is_some());
     let mut config = Config::from_custom_kubeconfig(file, &KubeConfigOptions::default())
         .await
         .map_err(|error| unusable(&error))?;
-    // kube takes HTTPS_PROXY whatever the server's address. Go's clients never proxy loopback.
-    if matches!(config.cluster_url.host(), Some("127.0.0.1" | "localhost" | "[::1]")) {
+    // kube takes HTTPS_PROXY whatever the server's address. kubectl heeds NO_PROXY, and never
+    // sends loopback to a proxy that the kubeconfig itself does not name.
+    let loopback = matches!(config.cluster_url.host(), Some("127.0.0.1" | "localhost" | "[::1]"));
+    if !names_proxy && (loopback || Matcher::from_env().intercept(&config.cluster_url).is_none()) {
         config.proxy_url = None;
     }
     Ok(config)

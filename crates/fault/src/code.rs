@@ -81,6 +81,8 @@ catalogue! {
     ObjectConflict,
     /// The node daemon cannot be started or reached.
     NodeUnreachable,
+    /// A file in the node's folder of static pods cannot be used.
+    StaticPodInvalid,
     /// A ConfigMap or Secret that the pod needs, or a key of it, is missing.
     ConfigMissing,
     /// A volume cannot be prepared.

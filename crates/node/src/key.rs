@@ -35,6 +35,21 @@ pub struct PodKey {
     pub uid: String,
 }
 
+/// Whose list a pod is on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    Source,
+    /// The node's own folder of manifests.
+    Static,
+}
+
+impl Origin {
+    /// A static pod's uid is a bare hash, as under the kubelet. Every other is a UUID.
+    pub fn of(uid: &str) -> Self {
+        if uid.contains('-') { Self::Source } else { Self::Static }
+    }
+}
+
 impl PodKey {
     /// `None` for a pod that no API server would have accepted.
     pub fn of(tenant: &TenantName, pod: &Pod) -> Option<Self> {
@@ -45,6 +60,10 @@ impl PodKey {
             name: plain(&pod.metadata.name)?,
             uid: plain(&pod.metadata.uid).filter(|uid| uid.len() <= 64)?,
         })
+    }
+
+    pub fn origin(&self) -> Origin {
+        Origin::of(&self.uid)
     }
 
     /// Unique on the node, for folders, cgroups and leases.

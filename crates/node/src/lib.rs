@@ -3,6 +3,7 @@
 //! A [`source`] hands each pod to the [`Node`], which gives it a task of its own (`pod::worker`).
 //! Every event wakes that task to call the pure `pod::plan` and carry out its steps.
 
+mod admission;
 mod container;
 mod host;
 mod key;
@@ -14,6 +15,7 @@ mod pressure;
 mod resources;
 mod server;
 pub mod source;
+mod tenant;
 mod volume;
 
 pub use key::TenantName;

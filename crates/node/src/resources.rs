@@ -67,7 +67,7 @@ fn peak(
 }
 
 /// What a cgroup is given.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Allowance {
     pub cpu_request: i64,
     pub cpu_limit: Option<i64>,
@@ -88,6 +88,16 @@ impl Allowance {
             cpu_request: pod_request(pod, "cpu"),
             cpu_limit: pod_limit(pod, "cpu"),
             memory_limit: pod_limit(pod, "memory"),
+        }
+    }
+
+    /// Enough for both. A limit that only `other` has is left off, since it may not hold yet.
+    pub fn covering(self, other: Self) -> Self {
+        let higher = |a: Option<i64>, b: Option<i64>| Some(a?.max(b?));
+        Self {
+            cpu_request: self.cpu_request.max(other.cpu_request),
+            cpu_limit: higher(self.cpu_limit, other.cpu_limit),
+            memory_limit: higher(self.memory_limit, other.memory_limit),
         }
     }
 
@@ -165,7 +175,13 @@ impl Qos {
         for class in [Self::Guaranteed, Self::Burstable, Self::BestEffort] {
             class.cgroup(node).create_branch()?;
         }
-        Self::BestEffort.cgroup(node).limit(&Allowance::default().to_oci())
+        Self::BestEffort.weigh(node, 0)
+    }
+
+    /// Gives this class the share of CPU time that `request` thousandths of a CPU stand for.
+    pub fn weigh(self, node: &Cgroup, request: i64) -> io::Result<()> {
+        self.cgroup(node)
+            .limit(&Allowance { cpu_request: request, ..Allowance::default() }.to_oci())
     }
 
     /// The kubelet's scale: the less a container was promised, the sooner the kernel kills it.

@@ -87,7 +87,9 @@ pub fn eventually<T>(what: &str, mut probe: impl FnMut() -> Result<T, String>) -
     loop {
         match probe() {
             Ok(value) => return value,
-            Err(last) => assert!(began.elapsed() < PATIENCE, "timed out waiting for {what}: {last}"),
+            Err(last) => {
+                assert!(began.elapsed() < PATIENCE, "timed out waiting for {what}: {last}")
+            }
         }
         std::thread::sleep((began.elapsed() / 10).max(Duration::from_millis(10)));
     }

@@ -39,6 +39,9 @@ pub struct Args {
     /// The authority behind the kubelet API's callers [default: the kubeconfig's]
     #[arg(long, value_name = "FILE")]
     client_ca_file: Option<PathBuf>,
+    /// A folder of static pods [default: node/manifests in the state folder]
+    #[arg(long, value_name = "DIR")]
+    pod_manifest_path: Option<PathBuf>,
     /// Registry logins [default: ~/.docker/config.json]
     #[arg(long, value_name = "FILE")]
     docker_config: Option<PathBuf>,
@@ -55,8 +58,10 @@ pub async fn run(args: Args, context: &Context) -> anyhow::Result<()> {
         Some(address) => address,
         None => own_address(&config).await?,
     };
+    let folder = NodeFolder::new(args.node_dir.unwrap_or_else(|| context.state_dir().join("node")));
+    let static_pods = args.pod_manifest_path.unwrap_or_else(|| folder.path().join("manifests"));
     let settings = Settings {
-        folder: NodeFolder::new(args.node_dir.unwrap_or_else(|| context.state_dir().join("node"))),
+        folder,
         name: args.node_name.or_else(|| api::certified_name(&config)),
         address,
         max_pods: args.max_pods,
@@ -71,6 +76,7 @@ pub async fn run(args: Args, context: &Context) -> anyhow::Result<()> {
         kubelet_port: args.port,
         serving_certificate: args.tls_cert_file.zip(args.tls_private_key_file),
         client_authority: args.client_ca_file,
+        static_pods,
     };
     // It needs no handler for SIGTERM: the containers run on, and the next daemon adopts them.
     match api::serve(Node::open(settings).await?, membership).await? {}

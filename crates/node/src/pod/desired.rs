@@ -4,12 +4,14 @@ use std::sync::LazyLock;
 
 use berth_fault::Fault;
 use jiff::SignedDuration;
-use k8s_openapi::api::core::v1::{Container, Pod, PodSecurityContext, PodSpec};
+use k8s_openapi::api::core::v1::{
+    Container, Pod, PodSecurityContext, PodSpec, ResourceRequirements,
+};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
-use super::observed::Verdict;
+use super::observed::{Observed, Verdict};
 use super::support;
-use crate::key::PodKey;
+use crate::key::{Origin, PodKey};
 
 #[derive(Clone, Debug)]
 pub struct Desired {
@@ -22,6 +24,17 @@ pub struct Desired {
     pub deletion: Option<Deletion>,
     /// The node's own decision to turn the pod down, or to evict it.
     pub sentence: Option<Verdict>,
+    /// While this is set, `members` have the resources that they were last allocated.
+    pub pending_resize: Option<PendingResize>,
+}
+
+/// Resources that the pod asks for, and that the node has no room for.
+#[derive(Clone, Debug)]
+pub struct PendingResize {
+    pub reason: &'static str,
+    pub message: String,
+    /// For each member.
+    pub asked: Vec<Option<ResourceRequirements>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,7 +108,7 @@ impl Desired {
             let seconds = pod.metadata.deletion_grace_period_seconds.unwrap_or(0);
             Deletion { grace: SignedDuration::from_secs(seconds), withdrawn: false }
         });
-        Self { pod, members, unsupported, deletion, sentence: None }
+        Self { pod, members, unsupported, deletion, sentence: None, pending_resize: None }
     }
 
     /// A newer version of this pod. Nothing undoes a deletion.
@@ -140,6 +153,44 @@ impl Desired {
         let spec =
             PodSpec { containers: list("containers"), init_containers, ..self.spec().clone() };
         Pod { spec: Some(spec), ..self.pod.clone() }
+    }
+
+    /// This pod with the resources of its pending resize, if it has one.
+    pub fn as_asked(&self) -> Option<Self> {
+        let asked = &self.pending_resize.as_ref()?.asked;
+        let mut pod = Self { pending_resize: None, ..self.clone() };
+        for (member, resources) in pod.members.iter_mut().zip(asked) {
+            member.spec.resources.clone_from(resources);
+        }
+        Some(pod)
+    }
+
+    /// This pod with the resources that its containers are running with.
+    pub fn as_running(&self, observed: &Observed) -> Self {
+        let mut pod = self.clone();
+        for member in &mut pod.members {
+            if let Some(run) = observed.container(member.name()).running() {
+                member.spec.resources.clone_from(&run.resources);
+            }
+        }
+        pod
+    }
+
+    pub fn has_resources_of(&self, other: &Self) -> bool {
+        self.members
+            .iter()
+            .zip(&other.members)
+            .all(|(own, theirs)| own.spec.resources == theirs.spec.resources)
+    }
+
+    /// Whether the source shows a final phase.
+    pub fn is_settled(&self) -> bool {
+        let phase = self.pod.status.as_ref().and_then(|status| status.phase.as_deref());
+        matches!(phase, Some("Succeeded" | "Failed"))
+    }
+
+    pub fn is_static(&self) -> bool {
+        self.pod.metadata.uid.as_deref().is_some_and(|uid| Origin::of(uid) == Origin::Static)
     }
 
     pub fn spec(&self) -> &PodSpec {

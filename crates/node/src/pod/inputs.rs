@@ -24,6 +24,10 @@ impl Inputs {
         }
     }
 
+    pub fn are_needed_by(pod: &Desired) -> bool {
+        !references(pod).is_empty()
+    }
+
     pub fn key(&self, kind: DataKind, name: &str) -> DataKey {
         DataKey { kind, namespace: self.namespace.clone(), name: name.into() }
     }

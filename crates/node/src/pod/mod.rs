@@ -9,6 +9,7 @@ mod observed;
 mod plan;
 mod progress;
 mod reporter;
+mod resize;
 mod sandbox;
 mod status;
 mod steps;
@@ -22,13 +23,13 @@ use std::sync::Arc;
 
 use berth_runtime::Cgroup;
 
-pub use self::desired::{Desired, Member, Role};
+pub use self::desired::{Desired, Member, PendingResize, Role};
 pub use self::folder::PodFolder;
 pub use self::inputs::Inputs;
 pub use self::names::hostname;
 pub use self::observed::{Ended, Health, Hindrance, Observed, Run, Verdict};
 pub use self::sandbox::namespaces;
-pub use self::status::waiting_reason;
+pub use self::status::{RESIZE_CONDITIONS, waiting_reason};
 use crate::key::PodKey;
 use crate::node::Node;
 use crate::pods::Tenant;

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Desired;
 use crate::key::PodKey;
-use crate::resources::Qos;
+use crate::resources::{Allowance, Qos};
 
 /// The kubelet's back-off for crashes and pulls: 10 s, doubling to 5 minutes.
 const FIRST_BACKOFF: SignedDuration = SignedDuration::from_secs(10);
@@ -28,6 +28,8 @@ pub struct Observed {
     pub qos: Qos,
     pub accepted: Timestamp,
     pub sandbox: Sandbox,
+    /// What the pod's cgroup has been given.
+    pub allowance: Allowance,
     /// Stays after the sandbox has gone, for the status of a finished pod.
     pub address: Option<Ipv4Addr>,
     /// Set once the init containers have all done their part in this sandbox.
@@ -40,6 +42,8 @@ pub struct Observed {
     pub sandbox_work: Work,
     #[serde(skip)]
     pub volumes: Volumes,
+    #[serde(skip)]
+    pub resizing: Work,
 }
 
 impl Record for Observed {
@@ -220,6 +224,7 @@ impl Observed {
                 .and_then(|status| status.start_time.as_ref())
                 .map_or(now, |time| time.0),
             sandbox: Sandbox::Absent,
+            allowance: Allowance::default(),
             address: None,
             initialized: false,
             ending: None,
@@ -227,6 +232,7 @@ impl Observed {
             containers: known.flatten().flatten().filter_map(recall).collect(),
             sandbox_work: Work::default(),
             volumes: Volumes::default(),
+            resizing: Work::default(),
         }
     }
 
@@ -278,7 +284,9 @@ impl Observed {
     pub fn inputs_changed(&mut self, now: Timestamp) {
         self.volumes.stale_at = Some(now);
         let preparations = self.containers.values_mut().map(|each| &mut each.preparation);
-        for work in preparations.chain([&mut self.sandbox_work, &mut self.volumes.work]) {
+        for work in
+            preparations.chain([&mut self.sandbox_work, &mut self.volumes.work, &mut self.resizing])
+        {
             if let Some(hold) = &mut work.hold {
                 hold.retry_at = now;
             }

@@ -4,7 +4,7 @@
 use jiff::{SignedDuration, Timestamp};
 
 use super::observed::{Container, Health, Observed, Remains, Run, Sandbox, Verdict, Work};
-use super::{Desired, Member, Role};
+use super::{Desired, Member, Role, resize};
 
 /// Even a forced deletion gives a container this long, as the kubelet does.
 const SHORTEST_GRACE: SignedDuration = SignedDuration::from_secs(2);
@@ -20,6 +20,8 @@ pub enum Step {
     Prepare(String),
     Launch(String),
     MarkInitialized,
+    /// Give the cgroups of the pod and its running containers their new limits.
+    Resize,
     /// Stop the container so that it can run again as its spec now is.
     Supersede(String),
     /// Run its preStop hook and signal it; or, if that is done, bring its deadline forward.
@@ -149,8 +151,7 @@ impl Planner<'_> {
     }
 
     fn verdict(&mut self) -> Option<Verdict> {
-        let phase = self.desired.pod.status.as_ref().and_then(|status| status.phase.as_deref());
-        if matches!(phase, Some("Succeeded" | "Failed")) {
+        if self.desired.is_settled() {
             return Some(Verdict::Settled);
         }
         if self.desired.sentence.is_some() {
@@ -191,19 +192,34 @@ impl Planner<'_> {
         }
         if observed.sandbox == Sandbox::Ready {
             desired.members.iter().for_each(|member| self.check_running(member));
-            if volumes.ready {
+            if !self.resize() && volumes.ready {
                 self.start_containers();
             }
         }
     }
 
-    /// Stops a container that has failed a probe, or whose image has been changed.
+    /// True while a resize is on its way, since a container must not start under the old limits.
+    fn resize(&mut self) -> bool {
+        let Self { desired, observed, .. } = *self;
+        if !resize::is_due(desired, observed) {
+            return false;
+        }
+        let restarting = resize::outdated(desired, observed)
+            .any(|(member, run)| resize::needs_restart(member, run));
+        let launching = observed.containers.values().any(|each| each.launching.is_some());
+        if !restarting && !launching && self.may_try(&observed.resizing) {
+            self.push(Step::Resize);
+        }
+        observed.resizing.hold.is_none()
+    }
+
+    /// Stops a container that has failed a probe, or whose new spec it takes a restart to honour.
     fn check_running(&mut self, member: &Member) {
         let running = self.observed.container(member.name()).running();
         let Some(run) = running.filter(|run| run.stop.is_none()) else { return };
         if let Health::Failed(grace) = run.health {
             self.stop(member.name(), self.now, SignedDuration::from_secs(grace));
-        } else if run.image != member.image() {
+        } else if run.image != member.image() || resize::needs_restart(member, run) {
             self.push(Step::Supersede(member.name().into()));
             self.stop(member.name(), self.now, self.desired.grace());
         }
@@ -301,7 +317,10 @@ impl Planner<'_> {
             turn = false;
         }
 
-        if observed.container_ids().next().is_some() || observed.volumes.work.busy {
+        if observed.container_ids().next().is_some()
+            || observed.volumes.work.busy
+            || observed.resizing.busy
+        {
             return;
         }
         if observed.sandbox != Sandbox::Absent {

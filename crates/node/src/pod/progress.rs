@@ -5,6 +5,7 @@ use jiff::Timestamp;
 use super::observed::{Observed, Remains, Run, Sandbox, Stop};
 use super::plan::Step;
 use super::{Desired, Role};
+use crate::resources::Allowance;
 
 impl Observed {
     /// Notes that `step` is under way, so that the planner does not ask for it again.
@@ -24,6 +25,7 @@ impl Observed {
             Step::CreateSandbox => {
                 (self.sandbox, self.sandbox_work.busy, self.initialized) =
                     (Sandbox::Partial, true, false);
+                self.allowance = Allowance::of_pod(desired);
                 // In a new sandbox, the init containers have their work to do again.
                 for member in desired.with_role(Role::Init) {
                     let run =
@@ -37,6 +39,7 @@ impl Observed {
             Step::WriteVolumes => (self.volumes.work.busy, self.volumes.stale_at) = (true, None),
             Step::Prepare(name) => self.container_mut(name).preparation.busy = true,
             Step::Launch(name) => self.container_mut(name).prepared = false,
+            Step::Resize => self.resizing.busy = true,
             Step::MarkInitialized => self.initialized = true,
             Step::Judge(verdict) => self.verdict = Some(verdict.clone()),
             Step::BeginEnding => {
@@ -53,6 +56,18 @@ impl Observed {
     pub(super) fn sandbox_became(&mut self, sandbox: Sandbox) {
         self.sandbox = sandbox;
         self.sandbox_work.succeed();
+    }
+
+    /// The cgroups now have the limits of `desired`.
+    pub(super) fn resized(&mut self, desired: &Desired) {
+        self.resizing.succeed();
+        self.allowance = Allowance::of_pod(desired);
+        for member in &desired.members {
+            let run = self.containers.get_mut(member.name()).and_then(|each| each.run.as_mut());
+            if let Some(run) = run.filter(|run| run.ended.is_none()) {
+                run.resources.clone_from(&member.spec.resources);
+            }
+        }
     }
 
     pub(super) fn volumes_written(&mut self, renew_at: Option<Timestamp>) {

@@ -10,10 +10,12 @@ use k8s_openapi::api::core::v1::{
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::observed::{Ended, Health, Hindrance, Hold, Observed, Run, Sandbox, Verdict};
-use super::{Desired, Member, Role, plan};
+use super::{Desired, Member, Role, plan, resize};
 
 /// How long a failed pull shows as `ErrImagePull`, before it shows as `ImagePullBackOff`.
 const PULL_ERROR_SHOWN: SignedDuration = SignedDuration::from_secs(5);
+
+pub const RESIZE_CONDITIONS: [&str; 2] = ["PodResizePending", "PodResizeInProgress"];
 
 pub const CREATING: &str = "ContainerCreating";
 pub const INITIALIZING: &str = "PodInitializing";
@@ -44,10 +46,7 @@ pub fn status(
     };
     let phase = view.phase();
     let mut conditions = view.conditions(phase);
-    if observed.verdict.as_ref().is_some_and(Verdict::is_eviction) {
-        let (reason, message) = (Some("TerminationByKubelet".into()), message.clone());
-        conditions.push(PodCondition { reason, message, ..condition("DisruptionTarget", None) });
-    }
+    conditions.extend(view.passing_conditions());
     for condition in &mut conditions {
         let same = |old: &&PodCondition| {
             (&old.type_, &old.status) == (&condition.type_, &condition.status)
@@ -194,6 +193,32 @@ impl View<'_> {
         ]
     }
 
+    /// The conditions that a pod has only while they hold.
+    fn passing_conditions(&self) -> impl Iterator<Item = PodCondition> {
+        let Self { desired, observed, .. } = *self;
+        let holds = |name, reason: Option<&str>, message| PodCondition {
+            reason: reason.map(String::from),
+            message,
+            ..condition(name, None)
+        };
+        let evicted = match &observed.verdict {
+            Some(verdict @ Verdict::Failed { message, .. }) if verdict.is_eviction() => {
+                Some(holds("DisruptionTarget", Some("TerminationByKubelet"), Some(message.clone())))
+            }
+            _ => None,
+        };
+        let [pending, in_progress] = RESIZE_CONDITIONS;
+        let pending = desired
+            .pending_resize
+            .as_ref()
+            .map(|resize| holds(pending, Some(resize.reason), Some(resize.message.clone())));
+        let failure = observed.resizing.hold.as_ref().map(|hold| hold.hindrance.fault.to_string());
+        let in_progress = resize::outdated(desired, observed)
+            .next()
+            .map(|_| holds(in_progress, failure.as_ref().map(|_| "Error"), failure));
+        [evicted, pending, in_progress].into_iter().flatten()
+    }
+
     fn closed_gates(&self) -> Option<(&'static str, String)> {
         let set =
             self.desired.pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
@@ -324,9 +349,9 @@ impl View<'_> {
             user: run
                 .and_then(|run| run.user.clone())
                 .map(|user| ContainerUser { linux: Some(user) }),
-            allocated_resources: resources
-                .as_ref()
-                .and_then(|resources| resources.requests.clone()),
+            allocated_resources: run
+                .and(member.spec.resources.as_ref())
+                .and_then(|all| all.requests.clone()),
             resources,
             volume_mounts: Some(mounts.collect::<Vec<_>>()).filter(|mounts| !mounts.is_empty()),
             ..ContainerStatus::default()

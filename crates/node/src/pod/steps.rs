@@ -1,6 +1,8 @@
 //! Carries out the planner's steps. `begin` changes the state and describes the work, `spawn` starts
 //! the work once that state is on disk, and `take` changes the state again when it is over.
 
+use std::sync::Arc;
+
 use berth_fault::{Code, Fault};
 use berth_runtime::{ContainerId, Started};
 use futures::FutureExt;
@@ -11,8 +13,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::observed::{Ended, Health, Hindrance, Remains, Sandbox, Verdict, Work};
 use super::plan::Step;
-use super::sandbox;
 use super::worker::Worker;
+use super::{Desired, resize, sandbox};
 use crate::container::{self, Prepared};
 use crate::source::Event;
 use crate::volume::{self, Volumes};
@@ -43,6 +45,7 @@ pub enum Outcome {
     Health(ContainerId, Health),
     Exited(String, Ended),
     Collected(ContainerId),
+    Resized(Result<Arc<Desired>, Fault>),
 }
 
 impl Job {
@@ -112,6 +115,13 @@ impl Worker {
                 let run = self.observed.container(&name).running()?.clone();
                 (!self.tasks.contains_key(&slot))
                     .then(|| Job::silent(container::stop(pod, name, run)).held_in(slot))
+            }
+            Step::Resize => {
+                let desired = self.desired.clone();
+                Some(Job::new(
+                    resize::apply(pod, &self.observed)
+                        .map(|done| Outcome::Resized(done.map(|()| desired))),
+                ))
             }
             Step::Kill(name) => {
                 self.observed.container(&name).running()?.started?.process.signal(Signal::KILL);
@@ -241,6 +251,13 @@ impl Worker {
                 self.tasks.remove(&Slot::Stop(name.clone()));
                 observed.container_mut(&name).end(ended);
                 self.announce_backoff(&name);
+            }
+            Outcome::Resized(Ok(desired)) => {
+                observed.resized(&desired);
+                pod.announce(None, Event::normal("ResizeCompleted", "Pod resize completed"));
+            }
+            Outcome::Resized(Err(fault)) => {
+                fail(&mut observed.resizing, None, "ResizeError", fault.into())
             }
             Outcome::Collected(id) => {
                 observed.run_mut(&id).into_iter().for_each(|run| run.remains = Remains::Gone)

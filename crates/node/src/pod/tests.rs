@@ -8,6 +8,6 @@ pub fn pod(mut spec: Value) -> Desired {
         .unwrap()
         .entry("containers")
         .or_insert(json!([{"name": "app", "image": "app:1"}]));
-    let metadata = json!({"name": "web", "namespace": "default", "uid": "1"});
+    let metadata = json!({"name": "web", "namespace": "default", "uid": "1-1"});
     Desired::new(serde_json::from_value(json!({"metadata": metadata, "spec": spec})).unwrap())
 }

@@ -132,9 +132,8 @@ impl Worker {
             }
         }
         let (was, is) = (&old.pod.metadata, &new.pod.metadata);
-        if (&was.labels, &was.annotations, was.generation)
-            != (&is.labels, &is.annotations, is.generation)
-        {
+        let relabelled = (&was.labels, &was.annotations) != (&is.labels, &is.annotations);
+        if relabelled || was.generation != is.generation || !old.has_resources_of(&new) {
             self.observed.inputs_changed(Timestamp::now());
         }
         // While a node is out of touch, the node controller marks its pods unready.

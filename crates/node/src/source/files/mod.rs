@@ -22,7 +22,7 @@ pub use self::service::serve;
 pub use self::store::{Outcome, is_among};
 use self::store::{Outcomes, PodName, Store};
 use super::{DataKey, Event, Lookup, Source, Token, View};
-use crate::key::PodKey;
+use crate::key::{Origin, PodKey};
 use crate::pod::Desired;
 use crate::pod::support::{self, Unsupported};
 use crate::pods::Tenant;
@@ -66,7 +66,7 @@ impl FileSource {
         self.pods.send_replace(
             state.wanted.iter().map(|(name, pod)| (name.clone(), pod.clone().into())).collect(),
         );
-        tenant.replace(state.wanted.values().cloned().collect());
+        tenant.replace(Origin::Source, state.wanted.values().cloned().collect());
     }
 
     fn apply(&self, tenant: &Arc<Tenant>, objects: Vec<Object>, only_new: bool) -> Outcomes {
