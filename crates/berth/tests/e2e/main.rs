@@ -4,3 +4,4 @@ mod cluster_lifecycle;
 mod download;
 mod host;
 mod kube;
+mod streams;

@@ -27,7 +27,7 @@ pub use self::desired::{Desired, Member, PendingResize, Role};
 pub use self::folder::PodFolder;
 pub use self::inputs::Inputs;
 pub use self::names::hostname;
-pub use self::observed::{Ended, Health, Hindrance, Observed, Run, Verdict};
+pub use self::observed::{Ended, Health, Hindrance, Observed, Run, Sandbox, Verdict};
 pub use self::sandbox::namespaces;
 pub use self::status::{RESIZE_CONDITIONS, waiting_reason};
 use crate::key::PodKey;

@@ -17,12 +17,12 @@ use kube::api::PostParams;
 use kube::{Api, Client};
 use rustls::pki_types::CertificateDer;
 
+use super::Refusal;
+
 /// How long a granted request is granted again without asking. Refusals are not remembered.
 const TRUST: Duration = Duration::from_secs(30);
 
 const REVIEW_TIMEOUT: Duration = Duration::from_secs(10);
-
-type Refusal = (StatusCode, String);
 
 /// Whom a connection's verified certificate names.
 #[derive(Clone, Debug)]

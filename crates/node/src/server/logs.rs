@@ -11,9 +11,11 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 
-use crate::blocking;
+use super::Refusal;
+use super::feed::{self, Feed};
+use super::target::Target;
 use crate::node::Node;
-use crate::pod::{Observed, PodFolder, Run};
+use crate::pod::{Observed, Run};
 use crate::pods::Tenant;
 
 /// The query of a request for logs, as the API server writes it.
@@ -35,36 +37,23 @@ pub async fn serve(
     State(tenant): State<Arc<Tenant>>,
     Path((namespace, pod, container)): Path<(String, String, String)>,
     Query(options): Query<LogOptions>,
-) -> Result<Body, (StatusCode, String)> {
+) -> Result<Body, Refusal> {
     let node = tenant.node.clone();
-    let (key, entry) = (node.pods.find(&tenant.name, &namespace, &pod))
-        .ok_or((StatusCode::NOT_FOUND, format!("pod {pod:?} does not exist")))?;
-    if entry.desired.borrow().member(&container).is_none() {
-        return Err((
-            StatusCode::NOT_FOUND,
-            format!("container {container:?} not found in pod {pod:?}"),
-        ));
-    }
-    let run =
-        choose_run(&entry.observed.borrow(), &container, &options).cloned().ok_or_else(|| {
-            let message = match options.previous {
-                true => {
-                    format!("previous terminated container {container:?} in pod {pod:?} not found")
-                }
-                false => format!(
-                    "container {container:?} in pod {pod:?} is waiting to start: {}",
-                    entry.waiting_reason(&container)
-                ),
-            };
-            (StatusCode::BAD_REQUEST, message)
-        })?;
+    let target = Target::container(&tenant, &namespace, &pod, &container)?;
+    let run = choose_run(&target.entry.observed.borrow(), &container, &options).cloned();
+    let run = run.ok_or_else(|| match options.previous {
+        true => (
+            StatusCode::BAD_REQUEST,
+            format!("previous terminated container {container:?} in pod {pod:?} not found"),
+        ),
+        false => target.waiting(&container),
+    })?;
 
     let ago = options
         .since_seconds
         .map(|seconds| Timestamp::now() - SignedDuration::from_secs(seconds.into()));
     let selection = Selection { tail: options.tail_lines, since: options.since_time.or(ago) };
-    let log = PodFolder::of(&node.folder, &key).log(&container, run.number);
-    let reader = match blocking(move || Reader::open(&log, selection)).await {
+    let reader = match feed::open(target.folder.log(&container, run.number), selection).await {
         Ok(reader) => reader,
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Body::empty()),
         Err(error) => {
@@ -106,35 +95,28 @@ fn choose_run<'a>(
 async fn copy(
     node: &Node,
     run: &Run,
-    mut reader: Reader,
+    reader: Reader,
     options: &LogOptions,
     mut sink: impl AsyncWrite + Unpin,
 ) -> io::Result<()> {
-    let mut follower =
-        (options.follow && run.ended.is_none()).then(|| node.runtime.follow(&run.id));
+    let follower = (options.follow && run.ended.is_none()).then(|| node.runtime.follow(&run.id));
+    let mut feed = Feed::new(reader, follower);
     let (mut room, mut at_line_start) = (options.limit_bytes.unwrap_or(usize::MAX), true);
     while room > 0 {
         let mut text = Vec::new();
-        // The keeper has only just written this, so it comes from memory.
-        let more = reader.read(|entry: Entry<'_>| {
+        let gather = |entry: Entry<'_>| {
             if options.timestamps && at_line_start {
                 text.extend(entry.time.bytes().chain(*b" "));
             }
             text.extend(entry.text);
             at_line_start = entry.ends_line();
-        })?;
+        };
+        if !feed.next(gather).await? {
+            break;
+        }
         text.truncate(room);
         room -= text.len();
         sink.write_all(&text).await?;
-        match &mut follower {
-            _ if more => tokio::task::yield_now().await,
-            None => break,
-            Some(waiting) => {
-                if !waiting.grown().await {
-                    follower = None;
-                }
-            }
-        }
     }
     Ok(())
 }

@@ -1,7 +1,10 @@
 //! The kubelet API: HTTPS, for callers whom the cluster both knows and allows. Never anonymous.
 
 mod access;
+mod feed;
 mod logs;
+mod streams;
+mod target;
 pub mod tls;
 
 use std::net::Ipv4Addr;
@@ -9,6 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::State;
+use axum::http::StatusCode;
 use axum::routing::get;
 use axum::{Extension, Json, Router};
 use berth_fault::{Code, Fault};
@@ -25,6 +29,9 @@ pub use self::tls::Credentials;
 use crate::pods::Tenant;
 
 const HANDSHAKE: Duration = Duration::from_secs(10);
+
+/// An answer that the API server shows to its user as it stands.
+type Refusal = (StatusCode, String);
 
 pub async fn listen(address: Ipv4Addr, port: u16) -> Result<TcpListener, Fault> {
     TcpListener::bind((address, port)).await.map_err(|error| {
@@ -50,6 +57,7 @@ pub async fn serve_kubelet(
 ) {
     let gate = Arc::new(Gate::new(client, tenant.node.name.clone()));
     let routes = log_routes()
+        .merge(streams::routes())
         .route("/healthz", get("ok"))
         .route("/pods", get(pods))
         .with_state(tenant)
