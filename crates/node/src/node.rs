@@ -102,7 +102,6 @@ pub struct Node {
     pub(crate) cgroup: Cgroup,
     /// Where the daemon was started, and goes back to before it removes its own cgroup.
     origin: Option<Cgroup>,
-    _lock: Lock,
 }
 
 impl Node {
@@ -126,6 +125,9 @@ impl Node {
                 Fault::new(Code::StateUnusable, format!("another berth node is using {shown}"))
                     .fix("stop it, or give this one its own BERTH_STATE_DIR")
             })?;
+
+        // Held until the process ends, so that whoever gets it next knows that this one is gone.
+        std::mem::forget(lock);
 
         let origin = Cgroup::current().ok();
         let cgroup =
@@ -153,7 +155,6 @@ impl Node {
             runtime,
             cgroup,
             origin,
-            _lock: lock,
         });
         Ok(node)
     }
