@@ -303,6 +303,13 @@ impl Work {
         *self = Self::default();
     }
 
+    /// Whether failing with `hindrance` deserves an event. One that is tried every few seconds does
+    /// only every few minutes, which keeps it in `kubectl describe` as older events expire.
+    pub fn is_worth_telling(&self, hindrance: &Hindrance) -> bool {
+        let same = self.hold.as_ref().filter(|hold| hold.hindrance == *hindrance);
+        same.is_none_or(|hold| hindrance.reason == Hindrance::PULL || hold.failures % 100 == 0)
+    }
+
     pub fn fail(&mut self, hindrance: Hindrance, now: Timestamp) {
         let same = self.hold.take().filter(|hold| hold.hindrance.reason == hindrance.reason);
         let failures = same.map_or(0, |hold| hold.failures) + 1;

@@ -14,6 +14,8 @@ const LONGEST_PERIOD: SignedDuration = SignedDuration::from_hours(24 * 365 * 100
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Step {
+    /// Hold the pod over a field that cannot be honoured.
+    Refuse,
     CreateSandbox,
     WriteVolumes,
     /// Fetch the container's image and work out its spec.
@@ -169,6 +171,9 @@ impl Planner<'_> {
     fn run(&mut self) {
         let Self { desired, observed, .. } = *self;
         if desired.unsupported.is_some() && !observed.is_active() {
+            if self.may_try(&observed.sandbox_work) {
+                self.push(Step::Refuse);
+            }
             return;
         }
         if observed.sandbox != Sandbox::Ready {
@@ -185,7 +190,8 @@ impl Planner<'_> {
             }
         }
         let volumes = &observed.volumes;
-        if (!volumes.ready || volumes.stale_at.is_some_and(|time| self.reached(time)))
+        let is_owed = !volumes.ready || volumes.work.hold.is_some();
+        if (is_owed || volumes.stale_at.is_some_and(|time| self.reached(time)))
             && self.may_try(&volumes.work)
         {
             self.push(Step::WriteVolumes);
@@ -279,7 +285,7 @@ impl Planner<'_> {
     fn stop(&mut self, name: &str, since: Timestamp, grace: SignedDuration) {
         let deadline = since + grace.clamp(SHORTEST_GRACE, LONGEST_PERIOD);
         let Some(run) = self.observed.container(name).running() else { return };
-        if run.stop.is_none_or(|stop| deadline < stop.deadline) {
+        if run.stop.is_none_or(|stop| !stop.killed && deadline < stop.deadline) {
             self.push(Step::Stop { container: name.into(), deadline });
         }
     }

@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use super::observed::{Observed, Remains, Run, Sandbox, Stop};
+use super::observed::{Container, Hindrance, Observed, Remains, Run, Sandbox, Stop};
 use super::plan::Step;
 use super::{Desired, Role};
 use crate::resources::Allowance;
@@ -49,6 +49,7 @@ impl Observed {
                     .values_mut()
                     .for_each(|each| (each.preparation.busy, each.prepared) = (false, false));
             }
+            Step::Refuse => self.sandbox_work.busy = true,
             Step::Finish => {}
         }
     }
@@ -75,5 +76,26 @@ impl Observed {
         self.volumes.ready = true;
         // An input may have changed while they were being written.
         self.volumes.stale_at = self.volumes.stale_at.or(renew_at);
+    }
+}
+
+impl Container {
+    pub(super) fn become_prepared(&mut self) {
+        (self.preparation.busy, self.prepared) = (false, true);
+    }
+
+    /// The node could not launch it, which is no run of the container's.
+    pub(super) fn fail_launch(&mut self, hindrance: Hindrance, now: Timestamp) {
+        self.launching = None;
+        self.preparation.fail(hindrance, now);
+    }
+
+    /// What an earlier daemon began may not have been done, so the planner is to ask for it again.
+    pub(super) fn resume(&mut self) {
+        let Some(run) = &mut self.run else { return };
+        run.stop = None;
+        if run.remains == Remains::Going {
+            run.remains = Remains::Present;
+        }
     }
 }

@@ -245,9 +245,6 @@ impl View<'_> {
 
     /// What keeps every container of the pod from starting.
     fn pod_hindrance(&self) -> Option<(&'static str, String)> {
-        if let Some(fault) = &self.desired.unsupported {
-            return Some((fault.code.reason(), fault.to_string()));
-        }
         let volumes =
             self.observed.volumes.work.hold.as_ref().filter(|_| !self.observed.volumes.ready);
         let Hindrance { reason, fault } =

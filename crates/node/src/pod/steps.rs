@@ -85,6 +85,10 @@ impl Worker {
                 Job::new(sandbox::create(pod).map(Outcome::SandboxCreated))
                     .if_unrecorded(|fault| Outcome::SandboxCreated(Err(fault))),
             ),
+            Step::Refuse => {
+                self.take(Outcome::SandboxCreated(Err(pod.desired.unsupported.clone()?)), now);
+                None
+            }
             Step::RemoveSandbox => {
                 Some(Job::new(sandbox::remove(pod).map(Outcome::SandboxRemoved)))
             }
@@ -165,13 +169,14 @@ impl Worker {
 
     pub(super) fn take(&mut self, outcome: Outcome, now: Timestamp) {
         let pod = self.context();
+        let announce =
+            |work: &Work, container: Option<&str>, event: &str, hindrance: &Hindrance| {
+                if work.is_worth_telling(hindrance) {
+                    pod.announce(container, Event::warning(event, &hindrance.fault));
+                }
+            };
         let fail = |work: &mut Work, container: Option<&str>, event: &str, hindrance: Hindrance| {
-            // A fault that is tried again every few seconds is worth one event, not one for each try.
-            if hindrance.reason == Hindrance::PULL
-                || work.hold.as_ref().is_none_or(|hold| hold.hindrance != hindrance)
-            {
-                pod.announce(container, Event::warning(event, &hindrance.fault));
-            }
+            announce(work, container, event, &hindrance);
             work.fail(hindrance, now);
         };
         let observed = &mut self.observed;
@@ -192,15 +197,13 @@ impl Worker {
                 self.volumes = volumes;
             }
             Outcome::VolumesWritten(Err(fault)) => {
-                observed.volumes.stale_at = Some(now);
                 fail(&mut observed.volumes.work, None, "FailedMount", fault.into());
             }
             // It was given up after it had already answered.
             Outcome::Prepared(name, _)
                 if self.tasks.remove(&Slot::Preparation(name.clone())).is_none() => {}
             Outcome::Prepared(name, Ok(prepared)) => {
-                let container = observed.container_mut(&name);
-                (container.preparation.busy, container.prepared) = (false, true);
+                observed.container_mut(&name).become_prepared();
                 self.prepared.insert(name, *prepared);
             }
             Outcome::Prepared(name, Err(hindrance)) => {
@@ -235,9 +238,9 @@ impl Worker {
                 self.take(Outcome::Exited(name, ended), now);
             }
             Outcome::Launched(name, Err(fault)) => {
-                let container = observed.container_mut(&name);
-                container.launching = None;
-                fail(&mut container.preparation, Some(&name), "Failed", fault.into());
+                let (container, hindrance) = (observed.container_mut(&name), fault.into());
+                announce(&container.preparation, Some(&name), "Failed", &hindrance);
+                container.fail_launch(hindrance, now);
             }
             Outcome::Health(id, health) => {
                 if let Some(run) =

@@ -11,7 +11,7 @@ use k8s_openapi::api::core::v1::PodStatus;
 use tokio::sync::{mpsc, watch};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::observed::{Observed, Remains, Sandbox};
+use super::observed::{Observed, Sandbox};
 use super::plan::{Step, plan};
 use super::reporter::{self, Reporter};
 use super::steps::{Job, Outcome, Slot};
@@ -165,14 +165,8 @@ impl Worker {
                     }
                 }
             }
-            if let Some(run) = container.run.as_mut().filter(|run| run.remains == Remains::Going) {
-                run.remains = Remains::Present;
-            }
-            // Whether the signal went out is not known, so the planner may ask for it again.
-            if let Some(run) = container.run.as_mut().filter(|run| run.ended.is_none()) {
-                run.stop = None;
-                self.watch_over(&name);
-            }
+            container.resume();
+            self.watch_over(&name);
         }
     }
 
