@@ -9,6 +9,7 @@ use std::process::{Child, Command, Stdio};
 use berth_rig::{eventually, images, require, run, scratch, sealed, sh};
 
 use crate::download::{cache, failure};
+use crate::footprint::{assert_leaves, footprint};
 use crate::host::{Host, kill, pids};
 
 /// The user who typed `sudo`.
@@ -260,28 +261,4 @@ fn as_user(script: &str) -> Command {
 
 fn words(text: &str) -> Vec<String> {
     text.split_whitespace().map(String::from).collect()
-}
-
-/// The pid and command line of each live process on this sealed host.
-fn processes() -> Vec<(u32, String)> {
-    let describe = |entry: fs::DirEntry| {
-        let pid = entry.file_name().to_str()?.parse().ok()?;
-        let line = fs::read_to_string(entry.path().join("cmdline")).ok()?;
-        (!line.is_empty()).then(|| (pid, line.replace('\0', " ")))
-    };
-    fs::read_dir("/proc").unwrap().flatten().filter_map(describe).collect()
-}
-
-/// Everything that a cluster could leave on a host.
-fn footprint() -> String {
-    let rules = run(require("nft", "nftables").args(["--stateless", "list", "ruleset"]));
-    let rest = sh("ls /sys/class/net; ip -4 route show table all; ip rule; cat /proc/self/mounts
-        find /sys/fs/cgroup -type d | sort");
-    format!("{rules}{rest}{:#?}", processes())
-}
-
-#[track_caller]
-fn assert_leaves(expected: &str) {
-    let found = footprint();
-    assert!(found == expected, "the host has changed from:\n{expected}\nto:\n{found}");
 }

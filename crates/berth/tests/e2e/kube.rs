@@ -15,11 +15,15 @@ pub struct Kube {
     pub programs: PathBuf,
 }
 
+/// The folder of upstream programs, which `make test` has downloaded.
+pub fn programs(host: &Host) -> PathBuf {
+    run(host.berth(&["cluster", "download"]).env("BERTH_CACHE_DIR", cache())).trim().into()
+}
+
 impl Kube {
     /// Creates the cluster `dev`, whose node is `dev-node-0`.
     pub fn create(host: &Host) -> Self {
-        let download = run(host.berth(&["cluster", "download"]).env("BERTH_CACHE_DIR", cache()));
-        let programs = PathBuf::from(download.trim());
+        let programs = programs(host);
         run(host.berth(&["cluster", "create", "dev"]).env("BERTH_CONTROL_PLANE_DIR", &programs));
         Self { kubeconfig: host.state.join("clusters/dev/kubeconfig"), programs }
     }

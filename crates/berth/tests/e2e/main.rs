@@ -2,6 +2,13 @@
 
 mod cluster_lifecycle;
 mod download;
+mod footprint;
 mod host;
+mod join;
 mod kube;
+mod kubectl;
+mod recovery;
+mod registries;
+mod run;
+mod runtime;
 mod streams;
