@@ -7,7 +7,7 @@ use std::process::Stdio;
 
 use anyhow::Context as _;
 use berth_fault::{Code, Fault};
-use berth_network::Namespace;
+use berth_network::{Namespace, Vpc};
 use berth_node::source::files::{self, Client};
 use berth_node::{Node, NodeFolder, Settings};
 use berth_state::Lock;
@@ -71,6 +71,14 @@ impl Daemon {
             _turn: turn.context("cannot lock the state folder")?,
         })
     }
+}
+
+/// Says so if the pods will start and then reach nothing.
+pub async fn warn_of_firewall(context: &Context) -> anyhow::Result<()> {
+    if let Some(fault) = Vpc::obstacle(&Namespace::current()?, &folder(context).tag()).await {
+        eprintln!("warning: {fault:#}");
+    }
+    Ok(())
 }
 
 /// The daemon, unless there is nothing for one to know.

@@ -71,6 +71,8 @@ catalogue! {
     AddressRangeFull,
     /// A range overlaps a route that the host already has.
     AddressRangeCollides,
+    /// The host's own firewall drops the pods' traffic.
+    HostFirewallRejectsPodTraffic,
     /// The kernel refused a change to links, routes or rules.
     NetworkSetupFailed,
 
@@ -130,5 +132,21 @@ impl Code {
             name.push(letter.to_ascii_lowercase());
         }
         name
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_manual_lists_every_code() {
+        let row = |code: &Code| format!("| `{}` | {} |\n", code.name(), code.meaning());
+        let table: String = Code::ALL.iter().map(row).collect();
+        let page = include_str!("../../../docs/faults.md");
+        assert!(
+            page.ends_with(&format!("|---|---|\n{table}")),
+            "docs/faults.md must end in:\n{table}"
+        );
     }
 }

@@ -81,6 +81,46 @@ impl Firewall {
         batch.commit(&self.connection).await.to(what)
     }
 
+    /// Another table's chain that drops what is forwarded, and has no rule about the tag's links.
+    /// An accept in our own table could not overrule it.
+    pub async fn obstacle(&self) -> Option<Fault> {
+        const FORWARD_HOOK: u32 = 2;
+        const DROP: u32 = 0;
+        let prefix = self.tag.link_prefix();
+        for chain in self.connection.list_chains().await.ok()? {
+            let sees_pods = matches!(chain.family, Family::Ip | Family::Inet);
+            if !sees_pods || (chain.hook, chain.policy) != (Some(FORWARD_HOOK), Some(DROP)) {
+                continue;
+            }
+            let rules = self.connection.list_rules(&chain.table, chain.family).await.ok()?;
+            let mut expressions =
+                rules.iter().flat_map(|rule| rule.expression_bytes.windows(prefix.len()));
+            if expressions.any(|bytes| bytes == prefix.as_bytes()) {
+                continue;
+            }
+            let (table, name) = (&chain.table, &chain.name);
+            let fix = match chain.family {
+                Family::Ip if table == "filter" => format!(
+                    "iptables -I FORWARD -i {prefix}+ -j ACCEPT && iptables -I FORWARD -o {prefix}+ \
+                     -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT"
+                ),
+                _ => format!(
+                    "add to that chain `iifname \"{prefix}*\" accept` and \
+                     `oifname \"{prefix}*\" ct state established,related accept`"
+                ),
+            };
+            let summary =
+                "this host's firewall drops what pods send to each other and to the outside";
+            let evidence = format!("the chain {name} of the table {table} has the policy drop");
+            return Some(
+                Fault::new(Code::HostFirewallRejectsPodTraffic, summary)
+                    .evidence(evidence)
+                    .fix(fix),
+            );
+        }
+        None
+    }
+
     pub async fn remove(&self) -> Result<(), Fault> {
         let table = self.tag.table();
         netlink::unless_gone(self.connection.del_table(table.as_str(), Family::Inet).await)

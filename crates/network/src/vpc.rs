@@ -48,6 +48,11 @@ impl Vpc {
         Ok(Self { namespace: namespace.clone(), tag, range, mtu, worker, links })
     }
 
+    /// What keeps `namespace` from forwarding for the tag's pods, where its nftables rules show it.
+    pub async fn obstacle(namespace: &Namespace, tag: &str) -> Option<Fault> {
+        Firewall::open(namespace, Tag::parse(tag).ok()?).ok()?.obstacle().await
+    }
+
     /// The namespace from which every pod can be dialled.
     pub fn namespace(&self) -> &Namespace {
         &self.namespace

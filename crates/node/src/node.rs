@@ -86,7 +86,7 @@ impl NodeFolder {
     }
 
     /// Marks this node's links, rules, cgroup and image leases on the host.
-    pub(crate) fn tag(&self) -> String {
+    pub fn tag(&self) -> String {
         berth_state::host_tag(&self.0)
     }
 }

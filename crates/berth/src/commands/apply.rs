@@ -87,6 +87,7 @@ pub async fn apply(args: Args, context: &Context) -> anyhow::Result<()> {
 }
 
 pub async fn apply_here(objects: Vec<Object>, context: &Context) -> anyhow::Result<()> {
+    local::warn_of_firewall(context).await?;
     let outcomes = Daemon::start(context).await?.client.apply(objects, false).await;
     local::retire_if_idle(context).await?;
     print_outcomes(&outcomes?);

@@ -262,6 +262,33 @@ fn two_state_folders_do_not_disturb_each_other() {
 }
 
 #[test]
+fn a_firewall_that_drops_forwarded_traffic_is_named_and_the_demo_is_unaffected() {
+    sealed(|| {
+        sh(
+            "nft 'add table inet own; add chain inet own forward { type filter hook forward priority 0; policy drop; }'",
+        );
+        let before = footprint();
+        let demo = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/demo");
+        let shown = run(std::process::Command::new(demo).arg(env!("CARGO_BIN_EXE_berth")));
+        assert!(shown.contains("[client] Hello from server"), "{shown}");
+        assert_leaves(&before);
+        assert_eq!(sh("cat /proc/sys/net/ipv4/ip_forward"), "0\n");
+
+        let host = Host::new();
+        let (_, _, warning) = parts(host.run(pod("one", "true", json!({}))));
+        assert!(
+            warning.contains("the chain forward of the table own has the policy drop"),
+            "{warning}"
+        );
+        for rule in warning.split('`').skip(1).step_by(2) {
+            sh(&format!("nft 'add rule inet own forward {rule}'"));
+        }
+        let (status, _, stderr) = parts(host.berth(&["run", "-f", HELLO]).output().unwrap());
+        assert!(status == 0 && !stderr.contains("warning"), "{stderr}");
+    });
+}
+
+#[test]
 fn without_root_it_says_so_in_one_line() {
     sealed(|| {
         // By descriptor, since the user may not be able to reach the build folder.

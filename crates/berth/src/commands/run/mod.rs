@@ -46,6 +46,7 @@ pub async fn run(args: Args, context: &Context) -> anyhow::Result<ExitCode> {
         .into());
     }
     fetch_images(&pods, context).await?;
+    local::warn_of_firewall(context).await?;
 
     // From here on there is something to clean up, so a signal must not end this process.
     let mut interrupts = Interrupts::catch()?;
