@@ -138,6 +138,10 @@ async fn spawn(context: &Context) -> anyhow::Result<()> {
 pub async fn pods(context: &Context) -> anyhow::Result<Vec<Pod>> {
     let Some(client) = existing(context).await? else { return Ok(Vec::new()) };
     let mut pods: Vec<Pod> = client.watch().await?.next().await?.cloned().collect();
+    if pods.is_empty() {
+        // It may have been started only to clear up after a crash.
+        retire_if_idle(context).await?;
+    }
     pods.sort_by_key(|pod| (pod.metadata.namespace.clone(), pod.metadata.name.clone()));
     Ok(pods)
 }

@@ -49,7 +49,7 @@ fn a_new_daemon_adopts_the_containers_and_their_exits() {
 
         kill(DAEMON);
         finish("ends", 42);
-        let adopted = host.await_running("stays");
+        let adopted = host.pod("stays");
         assert_eq!(container(&adopted), container(&stays));
         await_counting(&host, "stays");
         let ended =

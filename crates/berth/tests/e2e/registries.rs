@@ -85,6 +85,24 @@ fn under_sudo_the_invoking_users_logins_are_used() {
             "pulled\n"
         );
 
+        // A container that waits for something else does not pull again with each try.
+        let lacking = json!({"image": pulled, "imagePullPolicy": "Always", "envFrom": [{"configMapRef": {"name": "late"}}]});
+        let pulls =
+            || registry.log().matches("GET /v2/team/pulled/manifests/1 HTTP/1.1\" 200").count();
+        let before = pulls();
+        succeeded(feed(
+            host.berth(&["apply", "-f", "-"]).envs(sudo),
+            pod("held", "true", json!({"container": lacking})).to_string(),
+        ));
+        host.await_field(
+            "held",
+            "/status/containerStatuses/0/state/waiting/reason",
+            "CreateContainerConfigError",
+        );
+        host.apply(json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "late"}}));
+        host.await_field("held", "/status/phase", "Succeeded");
+        assert_eq!(pulls(), before + 1);
+
         succeeded(feed(&mut host.berth(&["image", "import", "-"]), fs::read(&archive).unwrap()));
         let listed = run(&mut host.berth(&["image", "list"]));
         for name in ["team/pulled", "team/run", "localhost/busybox"] {

@@ -36,8 +36,11 @@ pub async fn check_health(pod: PodContext, name: String, run: Run, tell: impl Fn
     let site = Site { pod: &pod, container, id: &run.id };
     let started = run.started.map_or_else(Timestamp::now, |started| started.at);
     let prober = |kind, probe| Prober::new(site, kind, probe, started);
-    let failed =
-        |grace: Option<i64>| tell(Health::Failed(grace.unwrap_or(pod.desired.grace().as_secs())));
+    let failed = |check: &str, grace: Option<i64>| {
+        let message = format!("Container {name} failed {check}, will be restarted");
+        pod.announce(Some(&name), Event::normal("Killing", message));
+        tell(Health::Failed(grace.unwrap_or(pod.desired.grace().as_secs())));
+    };
 
     let mut health = run.health;
     if let Some(hook) = container
@@ -51,14 +54,14 @@ pub async fn check_health(pod: PodContext, name: String, run: Run, tell: impl Fn
                 Some(&name),
                 Event::warning("FailedPostStartHook", format!("PostStartHook failed: {why}")),
             );
-            return failed(None);
+            return failed("postStart hook", None);
         }
         health = after_hook(container);
         tell(health);
     }
     if let Some(probe) = container.startup_probe.as_ref().filter(|_| health == Health::Starting) {
         if !prober("Startup", probe).hurried().settle().await {
-            return failed(probe.termination_grace_period_seconds);
+            return failed("startup probe", probe.termination_grace_period_seconds);
         }
         health = after_startup(container);
         tell(health);
@@ -67,7 +70,7 @@ pub async fn check_health(pod: PodContext, name: String, run: Run, tell: impl Fn
         let Some(probe) = &container.liveness_probe else { return };
         let mut prober = prober("Liveness", probe);
         while prober.settle().await {}
-        failed(probe.termination_grace_period_seconds);
+        failed("liveness probe", probe.termination_grace_period_seconds);
     };
     let readiness = async {
         let Some(probe) = &container.readiness_probe else { return };

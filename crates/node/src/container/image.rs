@@ -12,7 +12,7 @@ use rustix::process::Signal;
 
 use crate::blocking;
 use crate::key::TenantName;
-use crate::pod::{Hindrance, Member, PodContext};
+use crate::pod::{Hindrance, Member, Observed, PodContext};
 use crate::source::{DataKind, Event};
 
 type Turn = tokio::sync::Mutex<()>;
@@ -27,8 +27,17 @@ pub struct Images {
 }
 
 /// The image, leased to the container until its pod's sandbox is removed.
-pub async fn obtain(pod: &PodContext, member: &Member) -> Result<(Reference, Image), Hindrance> {
+pub async fn obtain(
+    pod: &PodContext,
+    member: &Member,
+    observed: &Observed,
+) -> Result<(Reference, Image), Hindrance> {
     let (name, policy) = (member.image(), member.spec.image_pull_policy.as_deref());
+    // A container that is held by something else is tried every few seconds, and must not go to
+    // the registry each time.
+    let hold = observed.container(member.name()).preparation.hold.as_ref();
+    let has_pulled = hold.is_some_and(|hold| hold.hindrance.reason != Hindrance::PULL);
+    let policy = policy.filter(|&policy| policy != "Always" || !has_pulled);
     fetch(pod, name, policy, member.name(), Some(member.name())).await
 }
 

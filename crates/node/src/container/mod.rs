@@ -57,7 +57,7 @@ pub async fn prepare(
         return Err(unsupported.fault().into());
     }
     spec::check_memory_limit(member)?;
-    let (reference, image) = image::obtain(pod, member).await?;
+    let (reference, image) = image::obtain(pod, member, observed).await?;
 
     let config_error = Hindrance::called(CONFIG_ERROR);
     let user = {
@@ -197,14 +197,14 @@ fn read_log_tail(log: &Path) -> Option<String> {
 /// Runs the preStop hook, then asks the container to stop. The planner sees to the deadline.
 pub async fn stop(pod: PodContext, name: String, run: Run) {
     let member = pod.desired.member(&name);
-    let message = match run.health {
-        _ if run.superseded => format!("Container {name} definition changed, will be restarted"),
-        crate::pod::Health::Failed(_) => {
-            format!("Container {name} failed a probe or hook, will be restarted")
-        }
-        _ => format!("Stopping container {name}"),
+    let message = match run.superseded {
+        true => format!("Container {name} definition changed, will be restarted"),
+        false => format!("Stopping container {name}"),
     };
-    pod.announce(Some(&name), Event::normal("Killing", message));
+    // A check that has failed has said so itself.
+    if !matches!(run.health, crate::pod::Health::Failed(_)) {
+        pod.announce(Some(&name), Event::normal("Killing", message));
+    }
     if let Some((member, hook)) =
         member.and_then(|member| Some((member, member.spec.lifecycle.as_ref()?.pre_stop.as_ref()?)))
     {

@@ -128,6 +128,9 @@ impl ServerCertVerifier for AnyServer {
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        tls_provider().signature_verification_algorithms.supported_schemes()
+        // No signature is checked, so one that the provider lacks will do as well.
+        let mut schemes = tls_provider().signature_verification_algorithms.supported_schemes();
+        schemes.push(SignatureScheme::ECDSA_NISTP521_SHA512);
+        schemes
     }
 }

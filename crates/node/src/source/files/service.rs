@@ -1,6 +1,7 @@
 //! The daemon behind `berth run`: HTTP on a Unix socket that only root can reach.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::{DefaultBodyLimit, State};
@@ -23,6 +24,8 @@ use crate::pods::Tenant;
 use crate::server;
 
 pub(super) const SOCKET: &str = "node.sock";
+
+const ADOPTION: Duration = Duration::from_secs(5);
 
 /// Room for a thousand pods.
 const RANGE_PREFIX: u8 = 22;
@@ -73,6 +76,11 @@ pub async fn serve(node: Arc<Node>, ready: impl FnOnce()) -> Result<(), Fault> {
         }
     };
     source.resume(&tenant);
+    // The client that is waiting must not see a running pod as Pending.
+    let mut pods = source.pods.subscribe();
+    let has_reported =
+        |pod: &Arc<Pod>| pod.status.as_ref().is_some_and(|status| status.start_time.is_some());
+    _ = tokio::time::timeout(ADOPTION, pods.wait_for(|pods| pods.values().all(has_reported))).await;
     ready();
 
     let service = Service { source, tenant: tenant.clone(), retired: Arc::default() };
