@@ -1,5 +1,6 @@
 //! End-to-end tests: the real binary and the real kubectl, each test on a sealed host of its own.
 
+mod cases;
 mod cluster_lifecycle;
 mod download;
 mod footprint;
