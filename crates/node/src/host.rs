@@ -1,6 +1,11 @@
 //! What the machine has and is.
 
+use std::fs::read_to_string;
 use std::path::Path;
+use std::time::Duration;
+
+use berth_runtime::MemoryUse;
+use jiff::Timestamp;
 
 /// The kubelet's default threshold for evicting pods.
 pub const MEMORY_RESERVE: i64 = 100 << 20;
@@ -44,6 +49,75 @@ impl Capacity {
     }
 }
 
+/// How much there is of something, and how much of it is left.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Supply {
+    pub capacity: u64,
+    pub available: u64,
+}
+
+impl Supply {
+    pub fn used(self) -> u64 {
+        self.capacity.saturating_sub(self.available)
+    }
+}
+
+pub fn memory() -> Option<Supply> {
+    let info = read_to_string("/proc/meminfo").ok()?;
+    let bytes = |name| Some(field(&info, name)? * 1024);
+    Some(Supply { capacity: bytes("MemTotal:")?, available: bytes("MemAvailable:")? })
+}
+
+/// The working set is all that the kernel says it could not give to a new process.
+pub fn memory_use() -> Option<MemoryUse> {
+    let (memory, counts) = (memory()?, read_to_string("/proc/vmstat").ok()?);
+    let bytes = |name| Some(field(&counts, name)? * rustix::param::page_size() as u64);
+    Some(MemoryUse {
+        total: memory.capacity.saturating_sub(bytes("nr_free_pages")?),
+        working_set: memory.used(),
+        anonymous: bytes("nr_anon_pages")?,
+        page_faults: field(&counts, "pgfault")?,
+        major_page_faults: field(&counts, "pgmajfault")?,
+    })
+}
+
+/// This process's resident memory, in bytes.
+pub fn own_memory() -> Option<u64> {
+    Some(field(&read_to_string("/proc/self/status").ok()?, "VmRSS:")? * 1024)
+}
+
+/// The time that all CPUs together have spent working.
+pub fn cpu_time() -> Option<Duration> {
+    let stat = read_to_string("/proc/stat").ok()?;
+    let columns: Vec<&str> = stat.lines().next()?.split_whitespace().collect();
+    // User, nice, system, and both kinds of interrupt.
+    let busy = [1, 2, 3, 6, 7].map(|column| columns.get(column)?.parse::<u64>().ok());
+    let ticks = busy.into_iter().sum::<Option<u64>>()?;
+    Some(Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second()))
+}
+
+pub fn process_ids() -> Option<Supply> {
+    let limit = |name| read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse().ok();
+    let capacity = u64::min(limit("pid_max")?, limit("threads-max")?);
+    let load = read_to_string("/proc/loadavg").ok()?;
+    let tasks = load.split_once('/')?.1.split(' ').next()?.parse().ok()?;
+    Some(Supply { capacity, available: capacity.saturating_sub(tasks) })
+}
+
+pub fn booted() -> Timestamp {
+    let stat = read_to_string("/proc/stat").unwrap_or_default();
+    let second = field(&stat, "btime").unwrap_or(0);
+    Timestamp::from_second(second.cast_signed()).unwrap_or_default()
+}
+
+/// The number that follows `name` at the start of a line.
+fn field(text: &str, name: &str) -> Option<u64> {
+    text.lines().find_map(|line| {
+        let mut words = line.split_whitespace();
+        (words.next()? == name).then(|| words.next()?.parse().ok())?
+    })
+}
+
 /// The CPU's name as Go and OCI write it.
 pub fn architecture() -> &'static str {
     match std::env::consts::ARCH {
@@ -62,11 +136,11 @@ pub fn kernel() -> String {
 }
 
 pub fn machine_id() -> String {
-    std::fs::read_to_string("/etc/machine-id").unwrap_or_default().trim().into()
+    read_to_string("/etc/machine-id").unwrap_or_default().trim().into()
 }
 
 pub fn distribution() -> String {
-    let release = std::fs::read_to_string("/etc/os-release").unwrap_or_default();
+    let release = read_to_string("/etc/os-release").unwrap_or_default();
     let name = release.lines().find_map(|line| line.strip_prefix("PRETTY_NAME="));
     name.map_or("Linux", |name| name.trim_matches('"')).into()
 }

@@ -5,6 +5,7 @@
 
 mod admission;
 mod container;
+mod counters;
 mod host;
 mod key;
 mod network;
@@ -15,6 +16,7 @@ mod pressure;
 mod resources;
 mod server;
 pub mod source;
+mod stats;
 mod tenant;
 mod volume;
 

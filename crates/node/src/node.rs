@@ -12,13 +12,16 @@ use berth_image::Store;
 use berth_network::{Namespace, Vpc};
 use berth_runtime::{Cgroup, Runtime};
 use berth_state::Lock;
+use jiff::Timestamp;
 use rustix::mount::MountFlags;
 
 use crate::container::Images;
+use crate::counters::Counters;
 use crate::host::{self, Capacity};
 use crate::key::PodKey;
 use crate::pods::Pods;
 use crate::resources::Qos;
+use crate::stats::Meter;
 
 #[derive(Debug)]
 pub struct Settings {
@@ -100,6 +103,9 @@ pub struct Node {
     pub(crate) images: Images,
     pub(crate) pods: Pods,
     pub(crate) cgroup: Cgroup,
+    pub(crate) started: Timestamp,
+    pub(crate) meter: Meter,
+    pub(crate) counters: Counters,
     /// Where the daemon was started, and goes back to before it removes its own cgroup.
     origin: Option<Cgroup>,
 }
@@ -154,6 +160,9 @@ impl Node {
             folder,
             runtime,
             cgroup,
+            started: Timestamp::now(),
+            meter: Meter::default(),
+            counters: Counters::default(),
             origin,
         });
         Ok(node)

@@ -57,6 +57,11 @@ impl Runtime {
         Folder::of(&self.folder, id).remove()
     }
 
+    /// The folder that holds what a container has written to its root.
+    pub fn writable_layer(&self, id: &ContainerId) -> PathBuf {
+        Folder::of(&self.folder, id).path().join(Folder::UPPER)
+    }
+
     /// Every container that was created and not removed.
     pub fn containers(&self) -> Vec<ContainerId> {
         Folder::ids(&self.folder)

@@ -16,7 +16,7 @@ mod sandbox;
 mod sys;
 
 pub use bundle::{Bundle, ContainerId, Exit, Input, Started};
-pub use cgroup::Cgroup;
+pub use cgroup::{Cgroup, MemoryUse};
 pub use client::{Follower, Runtime};
 pub use exec::{Pipe, Process};
 pub use sandbox::{Namespace, Sandbox, is_mount, unmount};

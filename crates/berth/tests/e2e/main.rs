@@ -10,6 +10,7 @@ mod kube;
 mod kubectl;
 mod recovery;
 mod registries;
+mod resources;
 mod run;
 mod runtime;
 mod streams;

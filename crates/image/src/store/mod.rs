@@ -67,6 +67,10 @@ impl Store {
         Ok(store)
     }
 
+    pub fn folder(&self) -> &Path {
+        &self.0.folder
+    }
+
     pub(crate) fn path(&self, name: &str) -> PathBuf {
         self.0.folder.join(name)
     }

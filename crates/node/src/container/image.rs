@@ -79,7 +79,9 @@ pub async fn fetch(
     }
     announce("Pulling", format!("Pulling image {name:?}"));
     let began = Instant::now();
-    let image = pull(pod, &reference).await.map_err(Hindrance::called(Hindrance::PULL))?;
+    let pulled = pull(pod, &reference).await;
+    pod.node().counters.pulled(began.elapsed(), pulled.is_ok());
+    let image = pulled.map_err(Hindrance::called(Hindrance::PULL))?;
     images.store.lease(&holder, &image)?;
     let (took, size) = (began.elapsed(), image.size);
     announce(

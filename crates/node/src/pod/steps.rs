@@ -216,6 +216,7 @@ impl Worker {
             }
             Outcome::Launched(name, Ok(started)) => {
                 observed.container_mut(&name).launched(Some(started));
+                pod.node().counters.launched(&name, &self.desired, observed, now);
                 pod.announce(
                     Some(&name),
                     Event::normal("Created", format!("Created container: {name}")),

@@ -3,6 +3,7 @@
 mod access;
 mod feed;
 mod logs;
+mod metrics;
 mod streams;
 mod target;
 pub mod tls;
@@ -60,6 +61,7 @@ pub async fn serve_kubelet(
         .merge(streams::routes())
         .route("/healthz", get("ok"))
         .route("/pods", get(pods))
+        .merge(metrics::routes())
         .with_state(tenant)
         .layer(axum::middleware::from_fn_with_state(gate, access::guard));
     loop {

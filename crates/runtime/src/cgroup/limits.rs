@@ -14,11 +14,7 @@ impl Cgroup {
             Self::V2(_) => v2_settings(resources),
         };
         for Setting { file, value, optional } in settings {
-            let controller = file.split('.').next().unwrap_or_default();
-            let folder = self.folder(controller).ok_or_else(|| {
-                io::Error::other(format!("this host has no {controller} cgroup for {file}"))
-            })?;
-            match write(&folder.join(file), &value) {
+            match write(&self.path_of(file)?, &value) {
                 Err(error) if optional && error.kind() == io::ErrorKind::NotFound => {}
                 other => other?,
             }

@@ -4,6 +4,7 @@ mod claim;
 mod devices;
 mod hierarchy;
 mod limits;
+mod usage;
 
 use std::fs;
 use std::io;
@@ -12,6 +13,8 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
+
+pub use self::usage::MemoryUse;
 
 /// A cgroup, by its folder in each hierarchy that berth uses. It need not exist.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -147,6 +150,14 @@ impl Cgroup {
             Self::V2(folder) => (&[][..], Some(folder.as_path())),
         };
         v1.iter().map(|hierarchy| hierarchy.folder.as_path()).chain(v2)
+    }
+
+    /// Where a controller's `file` is, such as `cpu.shares`.
+    fn path_of(&self, file: &str) -> io::Result<PathBuf> {
+        let controller = file.split('.').next().unwrap_or_default();
+        let missing =
+            || io::Error::other(format!("this host has no {controller} cgroup for {file}"));
+        Ok(self.folder(controller).ok_or_else(missing)?.join(file))
     }
 
     /// The folder that holds `controller`'s files.
