@@ -103,6 +103,10 @@ catalogue! {
     MemoryLimitInMillibytes,
     /// The container's process cannot be set up or started.
     LaunchFailed,
+    /// A seccomp or AppArmor profile is missing, or cannot be enforced.
+    SecurityProfileUnusable,
+    /// The pod's RuntimeClass, or the program that it selects, is missing.
+    RuntimeMissing,
     /// The keeper cannot be started or reached.
     KeeperUnreachable,
 

@@ -58,6 +58,8 @@ pub struct Bundle {
     pub cgroup: Cgroup,
     pub log: PathBuf,
     pub input: Input,
+    /// The runc or crun that is to start it, instead of our own launcher.
+    pub runtime: Option<PathBuf>,
 }
 
 /// What a container reads on its standard input.
@@ -101,6 +103,7 @@ pub(crate) struct Setup {
     pub input: Input,
     pub terminal: bool,
     pub new_pid_namespace: bool,
+    pub runtime: Option<PathBuf>,
 }
 
 impl Record for Setup {
@@ -166,14 +169,18 @@ impl Folder {
     }
 
     pub fn create(&self, bundle: Bundle) -> Result<(), Fault> {
-        let Bundle { spec, layers, cgroup, log, input } = bundle;
+        let Bundle { mut spec, layers, cgroup, log, input, runtime } = bundle;
+        if runtime.is_some() {
+            crate::launch::delegate::adapt(&mut spec, &self.0);
+        }
         let setup = Setup {
             layers,
             cgroup,
             log,
             input,
             terminal: spec.process().as_ref().and_then(|process| process.terminal()) == Some(true),
-            new_pid_namespace: crate::launch::wants_new_pid_namespace(&spec),
+            new_pid_namespace: runtime.is_none() && crate::launch::wants_new_pid_namespace(&spec),
+            runtime,
         };
         // The record comes before the cgroup, so that `remove` finds whatever a crash left.
         self.write_files(&spec, &setup)
@@ -182,7 +189,10 @@ impl Folder {
         let resources = spec.linux().as_ref().and_then(|linux| linux.resources().as_ref());
         let make_cgroup = || {
             setup.cgroup.create()?;
-            let Some(resources) = resources else { return Ok(()) };
+            // Another runtime sets the limits itself.
+            let Some(resources) = resources.filter(|_| setup.runtime.is_none()) else {
+                return Ok(());
+            };
             setup.cgroup.limit(resources)?;
             setup.cgroup.restrict_devices(resources.devices().as_deref().unwrap_or_default())
         };

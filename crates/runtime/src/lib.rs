@@ -13,11 +13,12 @@ mod launch;
 pub mod log;
 mod protocol;
 mod sandbox;
+pub mod seccomp;
 mod sys;
 
 pub use bundle::{Bundle, ContainerId, Exit, Input, Started};
 pub use cgroup::{Cgroup, MemoryUse};
 pub use client::{Follower, Runtime};
 pub use exec::{Pipe, Process};
-pub use sandbox::{Namespace, Sandbox, is_mount, unmount};
+pub use sandbox::{IdRange, Layout, Namespace, Sandbox, is_mount, unmount};
 pub use sys::detach;

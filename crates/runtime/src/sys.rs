@@ -1,4 +1,4 @@
-//! The system calls that no safe wrapper offers. All of this crate's `unsafe` is here.
+//! The system calls that no safe wrapper offers. Only `sandbox::init` has other `unsafe` code.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, CString};
@@ -14,6 +14,8 @@ use rustix::mount::{MountAttrFlags, MountPropagationFlags};
 use rustix::process::Pid;
 use rustix::thread::UnshareFlags;
 use tokio::io::unix::AsyncFd;
+
+use crate::seccomp::{Filter, Instruction};
 
 fn check(result: libc::c_long) -> io::Result<i32> {
     i32::try_from(result).ok().filter(|&value| value >= 0).ok_or_else(io::Error::last_os_error)
@@ -34,14 +36,19 @@ pub fn write_before_exec(command: &mut Command, files: Vec<File>) {
 pub fn detach(command: &mut Command) {
     let detach = || {
         rustix::process::setsid()?;
-        // SAFETY: this only marks descriptors to be closed by the exec that follows.
-        check(unsafe {
-            libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC)
-        })
-        .map(drop)
+        close_on_exec(3)
     };
     // SAFETY: the closure makes two system calls: it neither allocates nor takes a lock.
     unsafe { command.pre_exec(detach) };
+}
+
+/// Has the next exec close every descriptor from `first` up.
+pub fn close_on_exec(first: RawFd) -> io::Result<()> {
+    // SAFETY: this only marks descriptors.
+    check(unsafe {
+        libc::syscall(libc::SYS_close_range, first, u32::MAX, libc::CLOSE_RANGE_CLOEXEC)
+    })
+    .map(drop)
 }
 
 /// Has tokio watch `fd`.
@@ -96,6 +103,25 @@ impl OneThread {
     }
 }
 
+/// Forks a child into a new user namespace. When a byte comes on `socket`, it unshares `others` and
+/// answers with an errno, or 0. It exits when the socket closes.
+pub fn fork_namespace_holder(socket: BorrowedFd<'_>, others: UnshareFlags) -> io::Result<Pid> {
+    let flags = libc::c_long::from(libc::CLONE_NEWUSER | libc::SIGCHLD);
+    // SAFETY: without CLONE_VM or a stack this is fork(2). Another thread may have held a lock, so
+    // the child makes only system calls.
+    let forked = check(unsafe { libc::syscall(libc::SYS_clone, flags, 0_usize, 0, 0, 0) })?;
+    if let Some(child) = Pid::from_raw(forked) {
+        return Ok(child);
+    }
+    live_as_child(socket, |socket| {
+        while rustix::io::read(socket, &mut [0; 1]) == Ok(1) {
+            let errno = unshare(others).err().and_then(|error| error.raw_os_error());
+            _ = rustix::io::write(socket, &errno.unwrap_or(0).to_ne_bytes());
+        }
+        0
+    })
+}
+
 /// Runs `body` as the rest of a forked child's life, with `kept` as its one descriptor above the
 /// standard three, and signals as a new program expects them.
 pub fn live_as_child(kept: BorrowedFd<'_>, body: impl FnOnce(BorrowedFd<'_>) -> i32) -> ! {
@@ -122,15 +148,36 @@ pub fn exit(status: i32) -> ! {
     unsafe { libc::_exit(status) }
 }
 
-/// Replaces this process. Returns only on failure.
-pub fn execve(program: &CStr, args: &[CString], env: &[CString]) -> io::Error {
+/// Replaces this process. Returns only on failure. No system call comes between `filter` and
+/// the exec, so a profile need allow nothing for our sake.
+pub fn execve(
+    program: &CStr,
+    args: &[CString],
+    env: &[CString],
+    filter: Option<&Filter>,
+) -> io::Error {
     let pointers = |strings: &[CString]| -> Vec<*const libc::c_char> {
         strings.iter().map(|string| string.as_ptr()).chain([ptr::null()]).collect()
     };
     let (args, env) = (pointers(args), pointers(env));
+    if let Some(Err(error)) = filter.map(Filter::install) {
+        return io::Error::other(format!("the kernel refused the seccomp filter: {error}"));
+    }
     // SAFETY: both arrays end in null, and point to strings that outlive the call.
     unsafe { libc::execve(program.as_ptr(), args.as_ptr(), env.as_ptr()) };
     io::Error::last_os_error()
+}
+
+pub fn install_seccomp(program: &[Instruction], flags: libc::c_ulong) -> io::Result<()> {
+    let program = libc::sock_fprog {
+        len: program.len().try_into().map_err(io::Error::other)?,
+        filter: program.as_ptr().cast_mut().cast(),
+    };
+    // SAFETY: an `Instruction` is laid out as a sock_filter, and the kernel only reads them.
+    check(unsafe {
+        libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program)
+    })
+    .map(drop)
 }
 
 fn signal_set(signals: &[i32]) -> libc::sigset_t {
@@ -185,8 +232,17 @@ pub fn mount_setattr(
     propagation: MountPropagationFlags,
     recursive: bool,
 ) -> io::Result<()> {
-    // struct mount_attr: set, clear, propagation, user namespace.
-    let attr: [u64; 4] = [set.bits().into(), 0, propagation.bits().into(), 0];
+    change_mount(mount, [set.bits().into(), 0, propagation.bits().into(), 0], recursive)
+}
+
+/// Maps the ids of a detached mount, and of those beneath it, through a user namespace.
+pub fn idmap(mount: BorrowedFd<'_>, users: BorrowedFd<'_>) -> io::Result<()> {
+    let (set, users) = (MountAttrFlags::MOUNT_ATTR_IDMAP, users.as_raw_fd().cast_unsigned());
+    change_mount(mount, [set.bits().into(), 0, 0, users.into()], true)
+}
+
+/// `attr` is a struct mount_attr: set, clear, propagation, user namespace.
+fn change_mount(mount: BorrowedFd<'_>, attr: [u64; 4], recursive: bool) -> io::Result<()> {
     let flags = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
     let (fd, path, size) = (mount.as_raw_fd(), c"".as_ptr(), size_of_val(&attr));
     // SAFETY: the path and `attr` outlive the call, which only reads them.

@@ -1,6 +1,7 @@
 //! One container's steps: preparing it, launching it, checking on it, stopping it, clearing up.
 
 mod action;
+mod apparmor;
 pub mod downward;
 mod environment;
 mod health;
@@ -8,6 +9,7 @@ pub mod image;
 mod image_files;
 mod mounts;
 mod privileges;
+mod seccomp;
 mod spec;
 mod user;
 
@@ -24,7 +26,7 @@ use rustix::process::Signal;
 pub use self::health::check_health;
 pub use self::image::Images;
 use crate::blocking;
-use crate::pod::{Ended, Hindrance, Observed, PodContext, Run, support};
+use crate::pod::{Ended, Hindrance, Isolation, Observed, PodContext, Run, support};
 use crate::source::Event;
 use crate::volume::Volumes;
 
@@ -34,6 +36,7 @@ const LOG_MESSAGE_BYTES: usize = 2048;
 const LOG_MESSAGE_LINES: usize = 80;
 
 const CONFIG_ERROR: &str = "CreateContainerConfigError";
+const CREATE_ERROR: &str = "CreateContainerError";
 
 /// A container that can be launched with no more waiting on anything outside the node.
 pub struct Prepared {
@@ -60,11 +63,17 @@ pub async fn prepare(
     let (reference, image) = image::obtain(pod, member, observed).await?;
 
     let config_error = Hindrance::called(CONFIG_ERROR);
-    let user = {
-        let (desired, member, image) = (pod.desired.clone(), member.clone(), image.clone());
-        blocking(move || user::resolve(&desired, &member.spec, &image))
-            .await
-            .map_err(&config_error)?
+    let Isolation { ids, runtime } = Isolation::of(pod)?;
+    let (user, confinement) = {
+        let (pod, member, image) = (pod.clone(), member.clone(), image.clone());
+        let resolve = move || {
+            (
+                user::resolve(&pod.desired, &member.spec, &image),
+                spec::Confinement::of(&pod, &member),
+            )
+        };
+        let (user, confinement) = blocking(resolve).await;
+        (user.map_err(&config_error)?, confinement.map_err(Hindrance::called(CREATE_ERROR))?)
     };
     let environment = environment::resolve(pod, member).await.map_err(&config_error)?;
     let (mounts, sub_paths) =
@@ -80,10 +89,11 @@ pub async fn prepare(
         user: &user,
         environment: &environment,
         mounts,
+        confinement,
+        ids,
         target: target.transpose()?,
     };
-    let spec =
-        spec::build(pod, member, parts).map_err(Hindrance::called("CreateContainerError"))?;
+    let spec = spec::build(pod, member, parts).map_err(Hindrance::called(CREATE_ERROR))?;
 
     let run = Run {
         number: observed.container(name).run.as_ref().map_or(0, |last| last.number + 1),
@@ -103,7 +113,7 @@ pub async fn prepare(
     let (cgroup, log) = (pod.cgroup().child(run.id.as_str()), pod.folder.log(name, run.number));
     Ok(Prepared {
         run,
-        bundle: Bundle { spec, layers: image.layers, cgroup, log, input },
+        bundle: Bundle { spec, layers: image.layers, cgroup, log, input, runtime },
         sub_paths,
     })
 }
@@ -113,12 +123,13 @@ pub async fn launch(pod: &PodContext, name: &str, prepared: Prepared) -> Result<
     let Prepared { run: Run { id, .. }, bundle, sub_paths } = prepared;
     let (node, message) = (pod.tenant.node.clone(), pod.folder.termination_message(name));
     let create = {
-        let (node, id) = (node.clone(), id.clone());
+        let (pod, id) = (pod.clone(), id.clone());
         blocking(move || {
             create_message_file(&message)
                 .or_fault(Code::StateUnusable, || "cannot write the container's files")?;
             sub_paths.iter().try_for_each(mounts::SubPath::pin)?;
-            node.runtime.create(&id, bundle)
+            share_processes(&pod)?;
+            pod.node().runtime.create(&id, bundle)
         })
     };
     let started = match async {
@@ -137,6 +148,15 @@ pub async fn launch(pod: &PodContext, name: &str, prepared: Prepared) -> Result<
         _ = blocking(move || node.runtime.remove(&id)).await;
     }
     started
+}
+
+/// Starts the init of a pod that shares its PID namespace, unless it is running.
+fn share_processes(pod: &PodContext) -> Result<(), Fault> {
+    if pod.desired.spec().share_process_namespace != Some(true) {
+        return Ok(());
+    }
+    (pod.folder.namespaces().share_processes(&pod.cgroup().child("init"), Isolation::of(pod)?.ids))
+        .or_fault(Code::SandboxSetupFailed, || "cannot create the pod's PID namespace")
 }
 
 /// A new file for each run, which any user in the container may write.

@@ -1,7 +1,6 @@
 //! What a container may do: its capabilities, its devices, and what it may see of the kernel.
 //! The defaults are containerd's, so that an image that runs there runs here.
 
-use std::collections::BTreeSet;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 
@@ -48,56 +47,54 @@ pub fn is_privileged(container: &Container) -> bool {
     container.security_context.as_ref().is_some_and(|security| security.privileged == Some(true))
 }
 
-pub fn capabilities(container: &Container) -> Result<Vec<Capability>, Fault> {
-    let asked = container
-        .security_context
-        .as_ref()
-        .and_then(|security| security.capabilities.clone())
-        .unwrap_or_default();
-    let names = |list: Option<Vec<String>>| -> Vec<String> {
-        list.into_iter()
-            .flatten()
-            .map(|name| name.to_uppercase().trim_start_matches("CAP_").into())
-            .collect()
+/// The container's capabilities, and the names in its lists that stand for none. The stock node
+/// ignores those, so manifests have them.
+pub fn capabilities(container: &Container, own_users: bool) -> (Vec<Capability>, Vec<String>) {
+    let security = container.security_context.as_ref();
+    let asked = security.and_then(|security| security.capabilities.clone()).unwrap_or_default();
+    let names = |list: Option<Vec<String>>| list.into_iter().flatten().map(|it| it.to_uppercase());
+    // `CAP_NET_RAW` is no name to the stock node. It must add nothing, or it would pass a policy
+    // that forbids `NET_RAW`. But one who drops it means it.
+    let add: Vec<String> = names(asked.add).collect();
+    let drop: Vec<String> =
+        names(asked.drop).map(|name| name.trim_start_matches("CAP_").into()).collect();
+    let has = |list: &[String], name: &str| list.iter().any(|each| each == name);
+    let is_kept = |name: &str| {
+        let by_default = has(&add, "ALL") || DEFAULT_CAPABILITIES.split(' ').any(|it| it == name);
+        is_privileged(container)
+            || !has(&drop, name) && (has(&add, name) || by_default && !has(&drop, "ALL"))
     };
-    let (add, drop) = (names(asked.add), names(asked.drop));
-    let has_all = |list: &[String]| list.iter().any(|name| name == "ALL");
-    // Those that we lack ourselves cannot be passed on.
-    let held =
-        rustix::thread::capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.permitted);
-    let everything = || held.iter_names().map(|(name, _)| name).collect();
 
-    let mut kept: BTreeSet<&str> = match () {
-        () if is_privileged(container) => everything(),
-        () if has_all(&drop) => BTreeSet::new(),
-        () if has_all(&add) => everything(),
-        () => DEFAULT_CAPABILITIES.split(' ').collect(),
+    // Those that we lack ourselves cannot be passed on. A user namespace starts with them all.
+    let held = match own_users {
+        true => CapabilitySet::all(),
+        false => {
+            rustix::thread::capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.permitted)
+        }
     };
-    if !is_privileged(container) {
-        kept.extend(add.iter().map(String::as_str).filter(|&name| name != "ALL"));
-        kept.retain(|&name| !drop.iter().any(|dropped| dropped == name));
-    }
-    let parse = |name: &str| {
-        serde_json::from_value(json!(format!("CAP_{name}"))).map_err(|_| {
-            Fault::new(
-                Code::UnsupportedPodField,
-                format!("securityContext.capabilities names {name}, which Linux does not have"),
-            )
-            .fix("correct the name; capabilities(7) lists them")
-        })
-    };
-    kept.into_iter().map(parse).collect()
+    let kept = held.iter_names().filter(|(name, _)| is_kept(name));
+    let kept =
+        kept.filter_map(|(name, _)| serde_json::from_value(json!(format!("CAP_{name}"))).ok());
+    let is_unknown = |name: &&String| *name != "ALL" && CapabilitySet::from_name(name).is_none();
+    (kept.collect(), add.iter().chain(&drop).filter(is_unknown).cloned().collect())
 }
 
 /// The paths that are hidden, and those that are read-only.
 pub fn restricted_paths(
     container: &Container,
-) -> (&'static [&'static str], &'static [&'static str]) {
+    own_users: bool,
+) -> Result<(&'static [&'static str], &'static [&'static str]), Fault> {
     let proc_mount =
         container.security_context.as_ref().and_then(|security| security.proc_mount.as_deref());
-    match is_privileged(container) || proc_mount == Some("Unmasked") {
-        true => (&[], &[]),
-        false => (&MASKED, &READ_ONLY),
+    match proc_mount == Some("Unmasked") {
+        // The host's root could write to /proc/sys.
+        true if !own_users => Err(Fault::new(
+            Code::UnsupportedPodField,
+            "securityContext.procMount: Unmasked needs hostUsers: false",
+        )
+        .fix("set spec.hostUsers to false, or remove procMount")),
+        unmasked if unmasked || is_privileged(container) => Ok((&[], &[])),
+        _ => Ok((&MASKED, &READ_ONLY)),
     }
 }
 

@@ -5,15 +5,16 @@ use std::path::Path;
 
 use berth_fault::{Code, Fault, OrFault};
 use berth_image::Image;
-use berth_runtime::{Cgroup, Namespace, Started};
-use oci_spec::runtime::{Mount, Spec};
+use berth_runtime::{Cgroup, IdRange, Namespace, Started};
+use oci_spec::runtime::{Capability, LinuxSeccomp, Mount, Spec};
 use serde_json::{Value, json};
 
 use super::environment::Environment;
-use super::privileges;
 use super::user::User;
+use super::{apparmor, privileges, seccomp};
 use crate::pod::{self, Member, PodContext};
 use crate::resources::{self, Allowance};
+use crate::source::Event;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -28,16 +29,50 @@ pub struct Parts<'a> {
     pub user: &'a User,
     pub environment: &'a Environment,
     pub mounts: Vec<Mount>,
+    pub confinement: Confinement,
+    pub ids: Option<IdRange>,
     /// The container whose processes this one is to see.
     pub target: Option<Started>,
 }
 
+/// What bounds a container's processes.
+pub struct Confinement {
+    capabilities: Vec<Capability>,
+    seccomp: Option<LinuxSeccomp>,
+    apparmor: Option<String>,
+}
+
+impl Confinement {
+    /// Blocks on the disk.
+    pub fn of(pod: &PodContext, member: &Member) -> Result<Self, Fault> {
+        let own_users = pod.desired.spec().host_users == Some(false);
+        let (capabilities, unknown) = privileges::capabilities(&member.spec, own_users);
+        if !unknown.is_empty() {
+            let message = format!(
+                "Ignoring {} in securityContext.capabilities. Use the names of capabilities(7), \
+                without CAP_",
+                unknown.join(", ")
+            );
+            pod.announce(Some(member.name()), Event::warning("UnknownCapability", message));
+        }
+        Ok(Self {
+            seccomp: seccomp::profile(&pod.desired, &member.spec, &capabilities)?,
+            apparmor: apparmor::profile(&pod.desired, &member.spec)?,
+            capabilities,
+        })
+    }
+}
+
 pub fn build(pod: &PodContext, member: &Member, parts: Parts<'_>) -> Result<Spec, Fault> {
-    let Parts { image, user, environment, mounts, target } = parts;
+    let Parts { image, user, environment, mounts, confinement, ids, target } = parts;
+    let Confinement { capabilities, seccomp, apparmor } = confinement;
     let container = &member.spec;
     let security = container.security_context.clone().unwrap_or_default();
-    let capabilities = privileges::capabilities(container)?;
-    let (masked, read_only) = privileges::restricted_paths(container);
+    let (masked, read_only) = privileges::restricted_paths(container, ids.is_some())?;
+    let id_map = ids.map(|ids| id_map(ids, user)).transpose()?;
+    // We may be unable to raise our own hard limit.
+    let ours = rustix::process::getrlimit(rustix::process::Resource::Nofile).maximum;
+    let open_files = OPEN_FILES.min(ours.unwrap_or(u64::MAX));
     let working_folder = [&container.working_dir, image.config.working_dir()]
         .into_iter()
         .flatten()
@@ -61,15 +96,18 @@ pub fn build(pod: &PodContext, member: &Member, parts: Parts<'_>) -> Result<Spec
             "env": variables(pod, image, user, environment),
             "cwd": Path::new("/").join(working_folder.map_or("", String::as_str)),
             "capabilities": {"bounding": capabilities, "effective": capabilities, "permitted": capabilities},
-            "rlimits": [{"type": "RLIMIT_NOFILE", "soft": OPEN_FILES, "hard": OPEN_FILES}],
+            "rlimits": [{"type": "RLIMIT_NOFILE", "soft": open_files, "hard": open_files}],
             "noNewPrivileges": security.allow_privilege_escalation == Some(false),
+            "apparmorProfile": apparmor,
             "oomScoreAdj": pod.qos.oom_score(memory_request, pod.node().capacity.memory),
         },
         "linux": {
             "namespaces": namespaces(pod, target),
             "resources": resources,
             "devices": privileges::devices(container),
-            "sysctl": sysctls(pod),
+            "uidMappings": id_map,
+            "gidMappings": id_map,
+            "seccomp": seccomp,
             "maskedPaths": masked,
             "readonlyPaths": read_only,
         },
@@ -119,28 +157,38 @@ fn variables(
 }
 
 fn namespaces(pod: &PodContext, target: Option<Started>) -> Vec<Value> {
+    let spec = pod.desired.spec();
+    let shares_processes = spec.share_process_namespace == Some(true);
+    let mut pinned = pod::namespaces(&pod.desired);
+    pinned.extend((spec.host_users == Some(false)).then_some(Namespace::User));
+    pinned.extend(shares_processes.then_some(Namespace::Pid));
+
     let mut all = vec![json!({"type": "mount"}), json!({"type": "cgroup"})];
-    for namespace in pod::namespaces(&pod.desired) {
+    for namespace in pinned {
         let kind = match namespace {
+            Namespace::User => "user",
             Namespace::Network => "network",
             Namespace::Ipc => "ipc",
             Namespace::Uts => "uts",
+            Namespace::Pid => "pid",
         };
         all.push(json!({"type": kind, "path": pod.folder.namespaces().path(namespace).to_string_lossy()}));
     }
-    if pod.desired.spec().host_pid != Some(true) {
+    if spec.host_pid != Some(true) && !shares_processes {
         all.push(json!({"type": "pid", "path": target.map(|target| format!("/proc/{}/ns/pid", target.process.pid))}));
     }
     all
 }
 
-/// In a network of its own, any user may listen on a low port and ping, as under containerd 2.
-fn sysctls(pod: &PodContext) -> BTreeMap<&str, &str> {
-    let defaults = [
-        ("net.ipv4.ip_unprivileged_port_start", "0"),
-        ("net.ipv4.ping_group_range", "0 2147483647"),
-    ];
-    defaults.into_iter().filter(|_| !pod.desired.host_network()).collect()
+fn id_map(ids: IdRange, user: &User) -> Result<Value, Fault> {
+    let mut used = [&user.uid, &user.gid].into_iter().chain(&user.groups);
+    if let Some(id) = used.find(|&&id| id >= IdRange::LENGTH) {
+        let summary = format!("the container's user or group {id} does not exist in the pod");
+        return Err(Fault::new(Code::UserUnusable, summary)
+            .evidence("with hostUsers: false, a pod has the ids from 0 to 65535")
+            .fix("choose a lower runAsUser, runAsGroup, fsGroup or supplemental group"));
+    }
+    Ok(json!([{"containerID": 0, "hostID": ids.first, "size": IdRange::LENGTH}]))
 }
 
 pub fn check_memory_limit(member: &Member) -> Result<(), Fault> {

@@ -53,6 +53,10 @@ impl PodFolder {
         Sandbox::at(self.memory.join("namespaces"))
     }
 
+    pub fn isolation(&self) -> PathBuf {
+        self.memory.join("isolation.json")
+    }
+
     /// `hosts`, `hostname` or `resolv.conf`. On disk, since a container may write to them.
     pub fn etc(&self, name: &str) -> PathBuf {
         self.disk.join(name)

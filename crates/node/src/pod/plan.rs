@@ -159,6 +159,9 @@ impl Planner<'_> {
         if self.desired.sentence.is_some() {
             return self.desired.sentence.clone();
         }
+        if let Some(verdict) = super::sysctls::verdict(self.desired) {
+            return Some(verdict);
+        }
         let allowed = SignedDuration::from_secs(self.desired.spec().active_deadline_seconds?);
         self.reached(self.observed.accepted + allowed.min(LONGEST_PERIOD)).then(|| {
             Verdict::Failed {

@@ -6,15 +6,15 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 
 use berth_fault::{Code, Fault, OrFault};
-use berth_runtime::Namespace;
+use berth_runtime::{Layout, Namespace};
 use rustix::mount::MountFlags;
 
 use super::names::{self, Resolver};
-use super::{Desired, PodContext};
+use super::{Desired, Isolation, PodContext, sysctls};
 use crate::blocking;
 use crate::resources::Allowance;
 
-/// The namespaces that the pod has for itself.
+/// Which of the network, UTS and IPC namespaces the pod has for itself.
 pub fn namespaces(pod: &Desired) -> Vec<Namespace> {
     let network = [Namespace::Network, Namespace::Uts].into_iter().filter(|_| !pod.host_network());
     network.chain((pod.spec().host_ipc != Some(true)).then_some(Namespace::Ipc)).collect()
@@ -22,18 +22,21 @@ pub fn namespaces(pod: &Desired) -> Vec<Namespace> {
 
 /// Can be repeated after a failure or a crash.
 pub async fn create(pod: PodContext) -> Result<(), Fault> {
-    let here = pod.clone();
+    let (here, Isolation { ids, .. }) = (pod.clone(), Isolation::settle(&pod).await?);
     blocking(move || {
         let cgroup = here.cgroup();
         (cgroup
             .create_branch()
             .and_then(|()| cgroup.limit(&Allowance::of_pod(&here.desired).to_oci())))
         .or_fault(Code::CgroupUnusable, || "cannot create the pod's cgroup")?;
-        (here
-            .folder
-            .namespaces()
-            .create(&namespaces(&here.desired), &names::hostname(&here.desired)))
-        .or_fault(Code::SandboxSetupFailed, || "cannot create the pod's namespaces")?;
+        let layout = Layout {
+            namespaces: &namespaces(&here.desired),
+            ids,
+            hostname: &names::hostname(&here.desired),
+            sysctls: sysctls::to_set(&here.desired),
+        };
+        (here.folder.namespaces().create(&layout))
+            .or_fault(Code::SandboxSetupFailed, || "cannot create the pod's namespaces")?;
         write_files(&here).or_fault(Code::SandboxSetupFailed, || "cannot write the pod's files")
     })
     .await?;

@@ -1,5 +1,5 @@
 //! The fields of a pod that berth cannot honour. Such a pod is held, with the field named: to run
-//! it without, say, its seccomp profile would be worse than not to run it.
+//! it without, say, its SELinux label would be worse than not to run it.
 
 use berth_fault::{Code, Fault};
 use k8s_openapi::api::core::v1::{Container, PodSpec};
@@ -51,8 +51,6 @@ pub fn unsupported_field(spec: &PodSpec) -> Option<Unsupported> {
 }
 
 const NO_SELINUX: &str = "berth applies no SELinux labels";
-const NO_SECCOMP: &str = "berth applies no seccomp profiles";
-const NO_APPARMOR: &str = "berth applies no AppArmor profiles";
 const NO_CLAIMS: &str = "berth has no dynamic resource allocation";
 pub const NOT_A_NAME: &str = "it is not a valid name";
 
@@ -62,29 +60,22 @@ fn in_spec(spec: &PodSpec) -> Option<Unsupported> {
         (spec.os.as_ref().is_some_and(|os| os.name != "linux"), "os.name", "this is a Linux node"),
         (any(spec.resource_claims.as_ref()), "resourceClaims", NO_CLAIMS),
         (spec.hostname_override.is_some(), "hostnameOverride", "it is an alpha field"),
-        (spec.runtime_class_name.is_some(), "runtimeClassName", "berth has only its own runtime"),
-        (spec.host_users == Some(false), "hostUsers", "berth makes no user namespaces"),
         (
-            spec.share_process_namespace == Some(true),
+            spec.host_users == Some(false)
+                && [spec.host_network, spec.host_pid, spec.host_ipc].contains(&Some(true)),
+            "hostUsers",
+            "a pod with users of its own can share no namespace with the host",
+        ),
+        (
+            spec.share_process_namespace == Some(true) && spec.host_pid == Some(true),
             "shareProcessNamespace",
-            "each container has its own",
+            "the pod also asks for hostPID",
         ),
         (
             security.se_linux_options.is_some_and(|options| options != <_>::default()),
             "securityContext.seLinuxOptions",
             NO_SELINUX,
         ),
-        (
-            security.seccomp_profile.is_some_and(|profile| profile.type_ != "Unconfined"),
-            "securityContext.seccompProfile",
-            NO_SECCOMP,
-        ),
-        (
-            security.app_armor_profile.is_some_and(|profile| profile.type_ != "Unconfined"),
-            "securityContext.appArmorProfile",
-            NO_APPARMOR,
-        ),
-        (any(security.sysctls.as_ref()), "securityContext.sysctls", "berth sets no sysctls"),
     ])
     .or_else(|| {
         // On the host's network a port is the host's already.
@@ -146,16 +137,6 @@ pub fn in_container(container: &Container) -> Option<Unsupported> {
             security.se_linux_options.is_some_and(|options| options != <_>::default()),
             "securityContext.seLinuxOptions",
             NO_SELINUX,
-        ),
-        (
-            security.seccomp_profile.is_some_and(|profile| profile.type_ != "Unconfined"),
-            "securityContext.seccompProfile",
-            NO_SECCOMP,
-        ),
-        (
-            security.app_armor_profile.is_some_and(|profile| profile.type_ != "Unconfined"),
-            "securityContext.appArmorProfile",
-            NO_APPARMOR,
         ),
     ])
 }

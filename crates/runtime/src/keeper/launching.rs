@@ -48,7 +48,8 @@ pub struct Outcome {
 
 /// What `fork` needs to know of the child.
 struct Birth<'a> {
-    cgroup: &'a Cgroup,
+    /// `None` if it stays in the keeper's.
+    cgroup: Option<&'a Cgroup>,
     new_pid_namespace: bool,
     /// Standard input, output and error. Where there is none, the keeper's own stays for now.
     stdio: [Option<BorrowedFd<'a>>; 3],
@@ -72,12 +73,14 @@ impl Launching {
         let [output, errors] = Stream::BOTH.map(|stream| open_fifo(folder, stream));
         let (output, errors) = (output?, errors?);
         let birth = Birth {
-            cgroup: &setup.cgroup,
+            cgroup: setup.runtime.is_none().then_some(&setup.cgroup),
             new_pid_namespace: setup.new_pid_namespace,
             stdio: [theirs.as_ref().map(AsFd::as_fd), Some(output.as_fd()), Some(errors.as_fd())],
         };
-        let (process, reports) =
-            fork(one, &birth, |child| launch::container(child, folder, setup))?;
+        let (process, reports) = fork(one, &birth, |child| match &setup.runtime {
+            Some(runtime) => launch::delegate::container(child, runtime, folder, setup),
+            None => launch::container(child, folder, setup),
+        })?;
         Ok(Self::new(
             Purpose::Container(Box::new(prepared)),
             process,
@@ -93,7 +96,7 @@ impl Launching {
         stdio: Vec<OwnedFd>,
     ) -> io::Result<Self> {
         let stdio = [0, 1, 2].map(|index| stdio.get(index).map(AsFd::as_fd));
-        let birth = Birth { cgroup: &target.cgroup, new_pid_namespace: false, stdio };
+        let birth = Birth { cgroup: Some(&target.cgroup), new_pid_namespace: false, stdio };
         let (process, reports) = fork(one, &birth, |child| launch::command(child, &target))?;
         Ok(Self::new(Purpose::Command, process, poller.watch(reports, Token::Report(key))?))
     }
@@ -156,8 +159,8 @@ fn fork(
 ) -> io::Result<(ProcessId, OwnedFd)> {
     let (ours, theirs) = protocol::socket_pair()?;
     let cgroup = match birth.cgroup {
-        Cgroup::V2(folder) => Some(File::open(folder)?),
-        Cgroup::V1(_) => None,
+        Some(Cgroup::V2(folder)) => Some(File::open(folder)?),
+        _ => None,
     };
     for fd in birth.stdio.iter().flatten() {
         // Opening /dev/stdout checks the pipe's own mode, and the container may be any user.

@@ -81,6 +81,8 @@ pub fn settle() -> io::Result<HashMap<ContainerId, OwnedFd>> {
     rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
     // Children inherit this until they exec, which closes their /proc entries to containers.
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    // A container that runc or crun starts becomes our child when they exit.
+    rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     rustix::thread::set_name(c"berth-keeper")?;
     let files = rustix::process::getrlimit(Resource::Nofile);
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;

@@ -9,10 +9,20 @@ use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
 use super::Step;
 
-pub fn assume(process: &Process) -> Result<(), Fault> {
+/// Has the next exec, here or in a child, change to the process's AppArmor profile.
+/// Call it while `/proc` is still the host's: a container could fake its own (CVE-2019-16884).
+pub fn request_apparmor(process: &Process) -> Result<(), Fault> {
+    let Some(profile) = process.apparmor_profile() else { return Ok(()) };
+    std::fs::write("/proc/thread-self/attr/apparmor/exec", format!("exec {profile}"))
+        .step(&format!("change to the AppArmor profile {profile}"))
+}
+
+/// `filtered` says that a seccomp filter is still to be installed.
+pub fn assume(process: &Process, filtered: bool) -> Result<(), Fault> {
     rustix::process::umask(Mode::from_raw_mode(process.user().umask().unwrap_or(0o022)));
     limit_open_files(process).step("set the limit on open files")?;
-    if process.no_new_privileges() == Some(true) {
+    let no_new_privileges = process.no_new_privileges() == Some(true);
+    if no_new_privileges {
         thread::set_no_new_privs(true).step("set no_new_privs")?;
     }
 
@@ -24,9 +34,13 @@ pub fn assume(process: &Process) -> Result<(), Fault> {
     };
     bound_capabilities(granted(LinuxCapabilities::bounding)).step("drop capabilities")?;
     switch_user(process).step("switch to the container's user")?;
+    // Installing a filter takes this or no_new_privs. It ends at the exec, which works out the
+    // capabilities afresh from the bounding and inheritable sets.
+    let mut lent = CapabilitySet::empty();
+    lent.set(CapabilitySet::SYS_ADMIN, filtered && !no_new_privileges);
     let sets = CapabilitySets {
-        effective: granted(LinuxCapabilities::effective),
-        permitted: granted(LinuxCapabilities::permitted),
+        effective: granted(LinuxCapabilities::effective) | lent,
+        permitted: granted(LinuxCapabilities::permitted) | lent,
         inheritable: granted(LinuxCapabilities::inheritable),
     };
     thread::set_capabilities(None, sets).step("set capabilities")

@@ -4,11 +4,13 @@
 //! pod controls, so it resolves each of them by descriptor beneath the container's root, and
 //! mounts only onto descriptors.
 
+pub mod delegate;
 mod identity;
 mod mounts;
 mod program;
 mod root;
 mod terminal;
+mod users;
 
 use std::convert::Infallible;
 use std::error::Error;
@@ -22,7 +24,9 @@ use oci_spec::runtime::{Linux, LinuxNamespace, LinuxNamespaceType, Process, Spec
 use rustix::thread::{ThreadNameSpaceType, UnshareFlags};
 use serde::{Deserialize, Serialize};
 
+use self::users::Users;
 use crate::bundle::{Folder, Setup};
+use crate::seccomp::Filter;
 use crate::sys::{self, OneThread};
 use crate::{Cgroup, Input, protocol};
 
@@ -72,25 +76,23 @@ pub fn container(child: Child<'_>, folder: &Folder, setup: &Setup) -> Fault {
         let spec = folder.spec().step("read the container's spec")?;
         let (process, linux) = parts(&spec)?;
         enter_cgroup(&setup.cgroup, process)?;
+        identity::request_apparmor(process)?;
         join_namespaces(child, namespaces(&spec))?;
+        let users = Users::assume(&spec)?;
         // Bind sources are taken before we leave the host's mount namespace, where they still
         // have their peers, so that a volume can propagate while nothing else does.
-        let mounts = mounts::prepare(&spec, &setup.cgroup)?;
-        let root = root::Root::mount(folder, &setup.layers)?;
+        let mounts = mounts::prepare(&spec, &setup.cgroup, users.as_ref())?;
+        let root = root::Root::mount(folder, &setup.layers, users.as_ref())?;
         mounts::attach(&root, mounts)?;
         root.furnish(&spec, linux, process.cwd())?;
         root.enter(&spec)?;
+        users.map_or(Ok(()), Users::enter)?;
         if setup.input == Input::Closed {
             // The container's own, so that it holds no descriptor of a host's file.
             let null = File::options().read(true).write(true).open("/dev/null");
             null.and_then(|null| Ok(rustix::stdio::dup2_stdin(null)?)).step("open /dev/null")?;
         }
-        become_process(
-            child,
-            process,
-            process.args().as_deref().unwrap_or_default(),
-            setup.terminal,
-        )
+        become_process(child, &spec, process.args().as_deref().unwrap_or_default(), setup.terminal)
     };
     let Err(fault) = launch();
     fault
@@ -105,13 +107,15 @@ pub fn command(child: Child<'_>, target: &Target) -> Fault {
         let container =
             container.ok_or_else(|| Fault::new(Code::LaunchFailed, "the container has exited"))?;
         enter_cgroup(&target.cgroup, process)?;
+        identity::request_apparmor(process)?;
+        Users::assume(&spec)?;
         let all = namespaces(&spec).iter().map(|namespace| namespace_flag(namespace.typ()));
         rustix::thread::move_into_thread_name_spaces(container.as_fd(), all.collect())
             .step("enter the container")?;
         drop(container);
         // Only now does the container get to see a process of ours, and that one is already inside.
         continue_in_sibling(child)?;
-        become_process(child, process, &target.command, target.terminal)
+        become_process(child, &spec, &target.command, target.terminal)
     };
     let Err(fault) = launch();
     fault
@@ -158,12 +162,13 @@ fn enter_cgroup(cgroup: &Cgroup, process: &Process) -> Result<(), Fault> {
     Ok(())
 }
 
-/// Joins or creates each namespace but the mount namespace, which `Root::mount` makes.
+/// Joins or creates each namespace but those for mounts and users, which come later.
 fn join_namespaces(child: Child<'_>, namespaces: &[LinuxNamespace]) -> Result<(), Fault> {
     for namespace in namespaces {
         let (kind, flag) = (namespace.typ(), namespace_flag(namespace.typ()));
         let joined: io::Result<()> = match (kind, namespace.path()) {
             (LinuxNamespaceType::Mount | LinuxNamespaceType::Pid, None) => continue,
+            (LinuxNamespaceType::User, _) => continue,
             (_, None) => sys::unshare(UnshareFlags::from_bits_retain(flag.bits())),
             (_, Some(path)) => File::open(path).and_then(|file| {
                 Ok(rustix::thread::move_into_thread_name_spaces(file.as_fd(), flag)?)
@@ -189,16 +194,20 @@ fn continue_in_sibling(child: Child<'_>) -> Result<(), Fault> {
 /// The steps that every process of a container takes, from inside it.
 fn become_process(
     child: Child<'_>,
-    process: &Process,
+    spec: &Spec,
     command: &[String],
     terminal: bool,
 ) -> Result<Infallible, Fault> {
+    let (process, linux) = parts(spec)?;
+    let filter = linux.seccomp().as_ref().map(Filter::compile);
+    let filter = filter.transpose().step("compile the seccomp profile")?;
     rustix::process::setsid().step("start a session")?;
     if terminal {
         terminal::open(child.reports, process.user().uid()).step("open a terminal")?;
     }
     sys::leave_session_keyring();
     program::enter_working_folder(process.cwd())?;
-    identity::assume(process)?;
-    Err(program::execute(command, process.env().as_deref().unwrap_or_default(), terminal))
+    identity::assume(process, filter.is_some())?;
+    let env = process.env().as_deref().unwrap_or_default();
+    Err(program::execute(command, env, terminal, filter.as_ref()))
 }

@@ -15,6 +15,7 @@ use rustix::mount::{
 
 use super::Step;
 use super::root::{PROC_MAGIC, Root, is_folder, is_on};
+use super::users::Users;
 use crate::{Cgroup, sys};
 
 const CLONE: OpenTreeFlags = OpenTreeFlags::OPEN_TREE_CLONE.union(OpenTreeFlags::OPEN_TREE_CLOEXEC);
@@ -28,16 +29,16 @@ pub struct Detached {
 }
 
 /// The OCI options of a mount, sorted by who takes them.
-struct Options<'a> {
+struct Options {
     flags: MountAttrFlags,
     propagation: MountPropagationFlags,
     /// Whether `flags` also apply to the mounts beneath a bind's source.
     recursive_flags: bool,
-    for_filesystem: Vec<&'a str>,
+    for_filesystem: Vec<String>,
 }
 
-impl<'a> Options<'a> {
-    fn parse(options: impl IntoIterator<Item = &'a str>) -> Self {
+impl Options {
+    fn parse<'a>(options: impl IntoIterator<Item = &'a str>) -> Self {
         let mut parsed = Self {
             flags: MountAttrFlags::empty(),
             propagation: MountPropagationFlags::PRIVATE,
@@ -58,14 +59,23 @@ impl<'a> Options<'a> {
                 "rslave" => parsed.propagation = MountPropagationFlags::DOWNSTREAM,
                 "rshared" => parsed.propagation = MountPropagationFlags::SHARED,
                 "rw" | "relatime" | "rprivate" | "rbind" => {}
-                other => parsed.for_filesystem.push(other),
+                other => parsed.for_filesystem.push(other.into()),
             }
         }
         parsed
     }
 
-    fn of(mount: &'a Mount) -> Self {
+    fn of(mount: &Mount) -> Self {
         Self::parse(mount.options().iter().flatten().map(String::as_str))
+    }
+
+    /// The kernel reads `gid=` as the mounter numbers groups, and the spec means the pod's.
+    fn map_group(&mut self, users: &Users) {
+        for option in &mut self.for_filesystem {
+            if let Some(group) = option.strip_prefix("gid=").and_then(|id| id.parse().ok()) {
+                *option = format!("gid={}", users.ids.on_host(group));
+            }
+        }
     }
 }
 
@@ -79,14 +89,24 @@ pub fn binds(spec: &Spec, destination: &str) -> bool {
 
 /// Builds every mount of the spec. The caller has already joined the container's other namespaces,
 /// which is what `proc`, `sysfs`, `mqueue` and `cgroup2` take their contents from.
-pub fn prepare(spec: &Spec, cgroup: &Cgroup) -> Result<Vec<Detached>, Fault> {
+pub fn prepare(
+    spec: &Spec,
+    cgroup: &Cgroup,
+    users: Option<&Users>,
+) -> Result<Vec<Detached>, Fault> {
     let mut prepared = Vec::new();
     for mount in spec.mounts().iter().flatten() {
-        let (kind, options) = (mount.typ().as_deref().unwrap_or("bind"), Options::of(mount));
+        let (kind, mut options) = (mount.typ().as_deref().unwrap_or("bind"), Options::of(mount));
+        if let Some(users) = users {
+            options.map_group(users);
+        }
         let destination = mount.destination().clone();
         let step = format!("prepare the mount at {}", destination.display());
         let tree = match (kind, cgroup) {
-            ("bind", _) => bind(mount.source().as_deref().unwrap_or(Path::new("")), &options),
+            ("bind", _) => bind(mount.source().as_deref().unwrap_or(Path::new("")), &options)
+                .and_then(|tree| {
+                    users.map_or(Ok(()), |users| users.map(tree.as_fd())).map(|()| tree)
+                }),
             ("cgroup", Cgroup::V1(hierarchies)) => {
                 prepared.extend(cgroup_v1(hierarchies, &destination, &options).step(&step)?);
                 continue;
@@ -128,7 +148,7 @@ pub fn place(tree: &OwnedFd, target: &OwnedFd) -> io::Result<()> {
     Ok(mount::move_mount(tree, "", target, "", flags)?)
 }
 
-fn bind(source: &Path, options: &Options<'_>) -> io::Result<OwnedFd> {
+fn bind(source: &Path, options: &Options) -> io::Result<OwnedFd> {
     let tree = mount::open_tree(CWD, source, CLONE | OpenTreeFlags::AT_RECURSIVE)?;
     sys::mount_setattr(tree.as_fd(), MountAttrFlags::empty(), options.propagation, true)?;
     sys::mount_setattr(
@@ -140,13 +160,13 @@ fn bind(source: &Path, options: &Options<'_>) -> io::Result<OwnedFd> {
     Ok(tree)
 }
 
-fn filesystem(kind: &str, options: &Options<'_>) -> io::Result<OwnedFd> {
+fn filesystem(kind: &str, options: &Options) -> io::Result<OwnedFd> {
     let context = mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
     mount::fsconfig_set_string(&context, "source", kind)?;
     for option in &options.for_filesystem {
         match option.split_once('=') {
             Some((key, value)) => mount::fsconfig_set_string(&context, key, value)?,
-            None => mount::fsconfig_set_flag(&context, *option)?,
+            None => mount::fsconfig_set_flag(&context, option.as_str())?,
         }
     }
     mount::fsconfig_create(&context)?;
@@ -157,7 +177,7 @@ fn filesystem(kind: &str, options: &Options<'_>) -> io::Result<OwnedFd> {
 fn cgroup_v1(
     hierarchies: &[crate::cgroup::Hierarchy],
     destination: &Path,
-    options: &Options<'_>,
+    options: &Options,
 ) -> io::Result<Vec<Detached>> {
     let holder = filesystem("tmpfs", &Options::parse(["nosuid", "nodev", "noexec", "mode=755"]))?;
     let mut mounts = Vec::new();
@@ -176,6 +196,30 @@ fn cgroup_v1(
     sys::mount_setattr(holder.as_fd(), options.flags, MountPropagationFlags::empty(), false)?;
     mounts.insert(0, Detached { tree: holder, destination: destination.into(), exact: true });
     Ok(mounts)
+}
+
+/// Puts `cgroup` where the tree of cgroups was, in the caller's own mount namespace.
+pub fn replace_cgroups(cgroup: &Cgroup) -> io::Result<()> {
+    let (top, options) = (Path::new("/sys/fs/cgroup"), Options::parse([]));
+    let mounts = match cgroup {
+        Cgroup::V1(hierarchies) => cgroup_v1(hierarchies, top, &options)?,
+        Cgroup::V2(folder) => {
+            vec![Detached { tree: bind(folder, &options)?, destination: top.into(), exact: true }]
+        }
+    };
+    crate::unmount(top)?;
+    mounts.into_iter().try_for_each(|Detached { tree, destination, .. }| {
+        Ok(mount::move_mount(tree, "", CWD, destination, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
+    })
+}
+
+/// An image's layer as the pod's users own it. It is mounted over the original, since before
+/// Linux 6.15 an overlay takes no detached layer.
+pub fn idmapped(layer: &OwnedFd, users: &Users) -> io::Result<OwnedFd> {
+    let tree = mount::open_tree(layer, "", CLONE | OpenTreeFlags::AT_EMPTY_PATH)?;
+    users.map(tree.as_fd())?;
+    place(&tree, layer)?;
+    Ok(tree)
 }
 
 pub fn read_only_copy(target: BorrowedFd<'_>) -> io::Result<OwnedFd> {

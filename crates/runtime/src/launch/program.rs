@@ -9,6 +9,7 @@ use berth_fault::{Code, Fault};
 use rustix::fs::{Access, CWD, Mode, OFlags, ResolveFlags};
 
 use super::{Step, failed};
+use crate::seccomp::Filter;
 use crate::sys;
 
 /// Refuses links such as `/proc/self/fd/3`, which could lead out of the root (CVE-2024-21626).
@@ -20,7 +21,12 @@ pub fn enter_working_folder(folder: &Path) -> Result<(), Fault> {
 }
 
 /// Executes `command`. Returns only on failure.
-pub fn execute(command: &[String], env: &[String], terminal: bool) -> Fault {
+pub fn execute(
+    command: &[String],
+    env: &[String],
+    terminal: bool,
+    filter: Option<&Filter>,
+) -> Fault {
     let Some(name) = command.first() else {
         return Fault::new(Code::CommandNotFound, "there is no command to run");
     };
@@ -40,7 +46,9 @@ pub fn execute(command: &[String], env: &[String], terminal: bool) -> Fault {
     let env: Result<Vec<_>, _> =
         env.iter().map(String::as_str).chain(term).map(CString::new).collect();
     match (CString::new(path.as_os_str().as_bytes()), args, env) {
-        (Ok(program), Ok(args), Ok(env)) => explain(&path, &sys::execve(&program, &args, &env)),
+        (Ok(program), Ok(args), Ok(env)) => {
+            explain(&path, &sys::execve(&program, &args, &env, filter))
+        }
         _ => Fault::new(
             Code::LaunchFailed,
             "an argument or an environment variable holds a NUL byte",

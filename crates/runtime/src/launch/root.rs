@@ -1,8 +1,7 @@
 //! The container's root: an overlay of its image, and every path beneath it.
 
 use std::ffi::{CString, OsString};
-use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
@@ -14,6 +13,7 @@ use rustix::io::Errno;
 use rustix::mount::{self, MountAttrFlags, MountFlags, MountPropagationFlags, UnmountFlags};
 use rustix::thread::UnshareFlags;
 
+use super::users::Users;
 use super::{Step, mounts};
 use crate::bundle::Folder;
 use crate::sys;
@@ -32,12 +32,11 @@ const DEVICES: [(&str, u32, u32); 6] = [
     ("tty", 5, 0),
 ];
 
-const DEVICE_LINKS: [(&str, &str); 6] = [
+const DEVICE_LINKS: [(&str, &str); 5] = [
     ("fd", "/proc/self/fd"),
     ("stdin", "/proc/self/fd/0"),
     ("stdout", "/proc/self/fd/1"),
     ("stderr", "/proc/self/fd/2"),
-    ("core", "/proc/kcore"),
     ("ptmx", "pts/ptmx"),
 ];
 
@@ -53,9 +52,13 @@ pub struct Root(OwnedFd);
 
 impl Root {
     /// Mounts the overlay in a new mount namespace, so that it ends with the container.
-    pub fn mount(folder: &Folder, layers: &[PathBuf]) -> Result<Self, Fault> {
+    pub fn mount(
+        folder: &Folder,
+        layers: &[PathBuf],
+        users: Option<&Users>,
+    ) -> Result<Self, Fault> {
         sys::unshare(UnshareFlags::NEWNS).step("create a mount namespace")?;
-        mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
+        mount::mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)
             .step("leave the host's mounts")?;
         rustix::process::umask(Mode::empty());
 
@@ -63,9 +66,19 @@ impl Root {
         let open = |path: &Path| {
             fs::open(path, HANDLE, Mode::empty()).step(&format!("open {}", path.display()))
         };
-        let lower = layers.iter().rev().map(|layer| open(layer)).collect::<Result<Vec<_>, _>>()?;
+        let mut lower =
+            layers.iter().rev().map(|layer| open(layer)).collect::<Result<Vec<_>, _>>()?;
         let (upper, work) =
             (open(&folder.path().join(Folder::UPPER))?, open(&folder.path().join(Folder::WORK))?);
+        if let Some(users) = users {
+            for layer in &mut lower {
+                *layer = mounts::idmapped(layer, users).step("map the ids of the image")?;
+            }
+            // It is the container's root folder.
+            let (owner, group) = (Uid::from_raw(users.ids.first), Gid::from_raw(users.ids.first));
+            fs::chownat(&upper, "", Some(owner), Some(group), AtFlags::EMPTY_PATH)
+                .step("give the container's root to the pod's")?;
+        }
         let number = |fd: &OwnedFd| fd.as_raw_fd().to_string();
         let lower_numbers = lower.iter().map(number).collect::<Vec<_>>().join(":");
         // Without `volatile`, unmounting would sync the whole filesystem beneath it.
@@ -138,14 +151,11 @@ impl Root {
         Ok(self.open(&path)?)
     }
 
-    /// Adds what comes after the mounts: devices, sysctls, and the paths that are hidden or locked.
+    /// Adds what comes after the mounts: devices, and the paths that are hidden or locked.
     pub fn furnish(&self, spec: &Spec, linux: &Linux, working_folder: &Path) -> Result<(), Fault> {
         if !mounts::binds(spec, "/dev") {
             self.make_devices(linux.devices().as_deref().unwrap_or_default())
                 .step("create devices")?;
-        }
-        for (name, value) in linux.sysctl().iter().flatten() {
-            self.set_sysctl(name, value).step(&format!("set the sysctl {name} to {value:?}"))?;
         }
         self.open_or_create(working_folder, true)
             .step(&format!("create the working directory {}", working_folder.display()))?;
@@ -175,6 +185,9 @@ impl Root {
         for (name, target) in DEVICE_LINKS {
             tolerate(fs::symlinkat(target, &dev, name))?;
         }
+        if self.open(Path::new("/proc/kcore")).is_ok() {
+            tolerate(fs::symlinkat("/proc/kcore", &dev, "core"))?;
+        }
         for device in extra {
             let (Some(parent), Some(name)) = (device.path().parent(), device.path().file_name())
             else {
@@ -195,23 +208,6 @@ impl Root {
             ))?;
         }
         Ok(())
-    }
-
-    fn set_sysctl(&self, name: &str, value: &str) -> io::Result<()> {
-        let proc = self.resolve(Path::new("/proc"), ResolveFlags::NO_SYMLINKS)?;
-        if !is_on(proc.as_fd(), PROC_MAGIC) {
-            return Err(io::Error::other("/proc is not a proc mount"));
-        }
-        let path = format!("sys/{}", name.replace('.', "/"));
-        let within = ResolveFlags::BENEATH | ResolveFlags::NO_XDEV | ResolveFlags::NO_SYMLINKS;
-        File::from(fs::openat2(
-            proc,
-            path,
-            OFlags::WRONLY | OFlags::CLOEXEC,
-            Mode::empty(),
-            within,
-        )?)
-        .write_all(value.as_bytes())
     }
 
     /// Mounts `make(target)` over `path`, if there is such a path.

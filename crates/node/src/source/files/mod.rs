@@ -162,8 +162,8 @@ impl Source for FileSource {
         .boxed()
     }
 
-    fn fetch(&self, _: String) -> BoxFuture<'_, Result<Option<String>, Fault>> {
-        ready(Ok(None)).boxed()
+    fn fetch(&self, path: String) -> BoxFuture<'_, Result<Option<String>, Fault>> {
+        ready(Ok(crate::pod::runtime_class::built_in(&path))).boxed()
     }
 
     fn view(&self) -> Arc<View> {

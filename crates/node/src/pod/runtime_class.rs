@@ -1,0 +1,71 @@
+//! Finds the runtime that a pod's RuntimeClass selects.
+
+use std::path::PathBuf;
+
+use berth_fault::{Code, Fault};
+use k8s_openapi::api::node::v1::RuntimeClass;
+use kube::Resource;
+use serde_json::json;
+
+use super::PodContext;
+use super::support::first;
+
+/// Our own launcher.
+const OWN: &str = "berth";
+const HANDLERS: [&str; 3] = [OWN, "crun", "runc"];
+
+/// Searched after `PATH`, which a service may have little of.
+const FOLDERS: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// For a source that has no RuntimeClasses: each handler is the class of its own name.
+pub fn built_in(path: &str) -> Option<String> {
+    let name = path.strip_prefix(&RuntimeClass::url_path(&(), None))?.strip_prefix('/')?;
+    let class = json!({"metadata": {"name": name}, "handler": name});
+    HANDLERS.contains(&name).then(|| class.to_string())
+}
+
+/// `None` for our own launcher.
+pub async fn program(pod: &PodContext) -> Result<Option<PathBuf>, Fault> {
+    let spec = pod.desired.spec();
+    let Some(name) = spec.runtime_class_name.as_deref().filter(|name| !name.is_empty()) else {
+        return Ok(None);
+    };
+    let missing = |summary: String| Fault::new(Code::RuntimeMissing, summary);
+    let choices = HANDLERS.join(", ");
+    let class = pod.tenant.source.get::<RuntimeClass>(None, name).await?;
+    let RuntimeClass { handler, .. } = class.ok_or_else(|| {
+        missing(format!("RuntimeClass {name:?} not found"))
+            .fix(format!("name a class whose handler is one of {choices}"))
+    })?;
+    if handler == OWN {
+        return Ok(None);
+    }
+    if !HANDLERS.contains(&handler.as_str()) {
+        return Err(missing(format!("no runtime for {handler:?} is configured"))
+            .fix(format!("give the RuntimeClass {name:?} one of the handlers {choices}")));
+    }
+
+    let mut mounts =
+        pod.desired.members.iter().flat_map(|member| member.spec.volume_mounts.iter().flatten());
+    let propagates =
+        mounts.any(|mount| mount.mount_propagation.as_deref() == Some("Bidirectional"));
+    let unsupported = first([
+        (spec.host_users == Some(false), "hostUsers", "only berth's own launcher maps ids"),
+        (propagates, "runtimeClassName", "only berth's own launcher has Bidirectional mounts"),
+    ]);
+    if let Some(unsupported) = unsupported {
+        return Err(unsupported.fault());
+    }
+    find_program(&handler).map(Some).ok_or_else(|| {
+        missing(format!("the RuntimeClass {name:?} needs {handler}, which this node lacks"))
+            .evidence(format!("it is not on berth's PATH, nor in {FOLDERS}"))
+            .fix(format!("install {handler}"))
+    })
+}
+
+/// A program of the node's.
+pub fn find_program(name: &str) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let folders = std::env::split_paths(&path).chain(std::env::split_paths(FOLDERS));
+    folders.map(|folder| folder.join(name)).find(|path| path.is_absolute() && path.is_file())
+}
