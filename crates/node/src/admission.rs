@@ -7,9 +7,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{
-    ContainerPort, Node, NodeSelectorRequirement, NodeSelectorTerm, Taint, Toleration,
+    Container, ContainerPort, Node, NodeSelectorRequirement, NodeSelectorTerm, Taint, Toleration,
 };
 
+use crate::pod::support::Unsupported;
 use crate::pod::{Desired, PendingResize};
 use crate::resources;
 
@@ -92,6 +93,17 @@ pub fn refuse(pod: &Desired, others: &[Arc<Desired>], offer: &Offer) -> Option<R
     ))
 }
 
+/// A resource that `container` asks for and the node does not offer, such as a device plugin's.
+pub fn unoffered(container: &Container, offer: Option<&Offer>) -> Option<Unsupported> {
+    let limits = container.resources.as_ref()?.limits.as_ref()?;
+    let is_offered = |name: &str| offer.is_some_and(|offer| offer.allocatable.contains_key(name));
+    let (name, _) = limits.iter().find(|(name, amount)| {
+        resources::is_extended(name) && resources::amount(name, amount) > 0 && !is_offered(name)
+    })?;
+    let reason = "the node does not offer that resource, and berth runs no device plugins";
+    Some(Unsupported { field: format!("resources.limits[{name:?}]"), reason })
+}
+
 /// Gives `pod` the resources that it now asks for if they fit, and else leaves it those of `held`.
 pub fn allocate(
     mut pod: Desired,
@@ -127,7 +139,7 @@ fn shortage(pod: &Desired, others: &[Arc<Desired>], offer: &Offer) -> Option<Sho
         requests.map(|(name, _)| name.as_str()).filter(|name| !usual.contains(name)).collect();
     usual.into_iter().chain(more).find_map(|resource| {
         let share = |pod: &Desired| if resource == "pods" { 1 } else { resources::pod_request(pod, resource) };
-        // As with the kubelet, a resource that the node has never heard of is for others to count.
+        // One that the node has never heard of holds the container instead: see `unoffered`.
         let (requested, capacity) = (share(pod), *offer.allocatable.get(resource)?);
         let used = match requested {
             0 => return None,
@@ -238,6 +250,18 @@ mod tests {
         check(asking(json!({"example.test/key": "1"})), &[half], Some("OutOfexample.test/key"));
         check(asking(json!({"memory": "2Gi"})), &[], Some("OutOfmemory"));
         check(json!({}), &[json!({}), json!({}), json!({})], Some("OutOfpods"));
+    }
+
+    #[test]
+    fn a_device_plugins_resource_is_named() {
+        let field = |name: &str| {
+            let container =
+                json!({"name": "app", "resources": {"limits": {"cpu": "1", name: "1"}}});
+            unoffered(&serde_json::from_value(container).unwrap(), Some(&offer()))
+                .map(|found| found.field)
+        };
+        assert_eq!(field("example.test/key"), None);
+        assert_eq!(field("example.test/gpu").unwrap(), r#"resources.limits["example.test/gpu"]"#);
     }
 
     #[test]

@@ -20,6 +20,11 @@ pub fn amount(resource: &str, quantity: &Quantity) -> i64 {
     amount.map_or(0, |amount| if resource == "cpu" { amount.millis() } else { amount.units() })
 }
 
+/// Whether someone other than Kubernetes has named the resource.
+pub fn is_extended(resource: &str) -> bool {
+    resource.contains('/') && !resource.contains("kubernetes.io/")
+}
+
 fn lookup(list: Option<&BTreeMap<String, Quantity>>, resource: &str) -> Option<i64> {
     list?.get(resource).map(|quantity| amount(resource, quantity)).filter(|&amount| amount > 0)
 }

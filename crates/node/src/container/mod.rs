@@ -35,8 +35,8 @@ const MESSAGE_BYTES: u64 = 4096;
 const LOG_MESSAGE_BYTES: usize = 2048;
 const LOG_MESSAGE_LINES: usize = 80;
 
-const CONFIG_ERROR: &str = "CreateContainerConfigError";
 const CREATE_ERROR: &str = "CreateContainerError";
+pub const CONFIG_ERROR: &str = "CreateContainerConfigError";
 
 /// A container that can be launched with no more waiting on anything outside the node.
 pub struct Prepared {
@@ -55,7 +55,8 @@ pub async fn prepare(
 ) -> Result<Prepared, Hindrance> {
     let gone = || Fault::new(Code::LaunchFailed, "the pod no longer has this container");
     let member = pod.desired.member(name).ok_or_else(gone)?;
-    if let Some(mut unsupported) = support::in_container(&member.spec) {
+    let unoffered = crate::admission::unoffered(&member.spec, pod.tenant.offer.borrow().as_ref());
+    if let Some(mut unsupported) = support::in_container(&member.spec).or(unoffered) {
         unsupported.field = format!("{}{{{name}}}.{}", member.list(), unsupported.field);
         return Err(unsupported.fault().into());
     }

@@ -239,7 +239,12 @@ impl Worker {
                 self.take(Outcome::Exited(name, ended), now);
             }
             Outcome::Launched(name, Err(fault)) => {
-                let (container, hindrance) = (observed.container_mut(&name), fault.into());
+                // Only a subPath can fail here, and the kubelet has its own word for that.
+                let hindrance = match fault.code {
+                    Code::VolumeSetupFailed => Hindrance { reason: container::CONFIG_ERROR, fault },
+                    _ => fault.into(),
+                };
+                let container = observed.container_mut(&name);
                 announce(&container.preparation, Some(&name), "Failed", &hindrance);
                 container.fail_launch(hindrance, now);
             }
