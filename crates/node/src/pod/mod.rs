@@ -32,6 +32,7 @@ pub use self::inputs::Inputs;
 pub use self::isolation::Isolation;
 pub use self::names::hostname;
 pub use self::observed::{Ended, Health, Hindrance, Observed, Run, Sandbox, Verdict};
+pub use self::plan::wants_to_run;
 pub use self::runtime_class::find_program;
 pub use self::sandbox::namespaces;
 pub use self::status::{RESIZE_CONDITIONS, waiting_reason};

@@ -15,7 +15,7 @@ use super::Refusal;
 use super::feed::{self, Feed};
 use super::target::Target;
 use crate::node::Node;
-use crate::pod::{Observed, Run};
+use crate::pod::{self, Run};
 use crate::pods::Tenant;
 
 /// The query of a request for logs, as the API server writes it.
@@ -27,7 +27,7 @@ pub struct LogOptions {
     pub timestamps: bool,
     pub tail_lines: Option<usize>,
     pub limit_bytes: Option<usize>,
-    pub since_seconds: Option<u32>,
+    pub since_seconds: Option<i64>,
     pub since_time: Option<Timestamp>,
     /// A run by its restart count, for a follower that must see every one.
     pub run: Option<u32>,
@@ -40,8 +40,7 @@ pub async fn serve(
 ) -> Result<Body, Refusal> {
     let node = tenant.node.clone();
     let target = Target::container(&tenant, &namespace, &pod, &container)?;
-    let run = choose_run(&target.entry.observed.borrow(), &container, &options).cloned();
-    let run = run.ok_or_else(|| match options.previous {
+    let run = choose_run(&target, &container, &options).ok_or_else(|| match options.previous {
         true => (
             StatusCode::BAD_REQUEST,
             format!("previous terminated container {container:?} in pod {pod:?} not found"),
@@ -49,9 +48,10 @@ pub async fn serve(
         false => target.waiting(&container),
     })?;
 
+    // A span that reaches back before all time leaves nothing out.
     let ago = options
         .since_seconds
-        .map(|seconds| Timestamp::now() - SignedDuration::from_secs(seconds.into()));
+        .and_then(|seconds| Timestamp::now().checked_sub(SignedDuration::from_secs(seconds)).ok());
     let selection = Selection { tail: options.tail_lines, since: options.since_time.or(ago) };
     let reader = match feed::open(target.folder.log(&container, run.number), selection).await {
         Ok(reader) => reader,
@@ -75,21 +75,18 @@ pub async fn serve(
 }
 
 /// While a container waits to restart, the run that has just ended is also its previous one.
-fn choose_run<'a>(
-    observed: &'a Observed,
-    container: &str,
-    options: &LogOptions,
-) -> Option<&'a Run> {
-    let container = observed.container(container);
+fn choose_run(target: &Target, name: &str, options: &LogOptions) -> Option<Run> {
+    let (desired, observed) = (target.entry.desired.borrow(), target.entry.observed.borrow());
+    let container = observed.container(name);
+    let restarts =
+        observed.ending.is_none() && pod::wants_to_run(&desired, desired.member(name)?, container);
     let mut runs = container.run.iter().chain(&container.previous);
-    match options.run {
+    let run = match options.run {
         Some(number) => runs.find(|run| run.number == number),
-        None if options.previous => runs.find(|run| {
-            run.ended.is_some()
-                && (observed.ending.is_none() || Some(*run) != container.run.as_ref())
-        }),
+        None if options.previous && !restarts => container.previous.as_ref(),
         None => runs.next(),
-    }
+    };
+    run.cloned()
 }
 
 async fn copy(
