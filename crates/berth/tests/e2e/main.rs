@@ -4,6 +4,7 @@ mod cases;
 mod cluster_lifecycle;
 mod download;
 mod footprint;
+mod helm;
 mod host;
 mod isolation;
 mod join;
