@@ -43,6 +43,8 @@ pub struct Prepared {
     pub run: Run,
     bundle: Bundle,
     sub_paths: Vec<mounts::SubPath>,
+    /// The container whose PID namespace it joins.
+    target: Option<Started>,
 }
 
 /// Fetches the image and works out the spec. It makes nothing that a sandbox's removal does not
@@ -85,6 +87,7 @@ pub async fn prepare(
             Fault::new(Code::LaunchFailed, format!("its target, {target}, is not running"))
         })
     });
+    let target = target.transpose()?;
     let parts = spec::Parts {
         image: &image,
         user: &user,
@@ -92,7 +95,7 @@ pub async fn prepare(
         mounts,
         confinement,
         ids,
-        target: target.transpose()?,
+        target,
     };
     let spec = spec::build(pod, member, parts).map_err(Hindrance::called(CREATE_ERROR))?;
 
@@ -116,12 +119,17 @@ pub async fn prepare(
         run,
         bundle: Bundle { spec, layers: image.layers, cgroup, log, input, runtime },
         sub_paths,
+        target,
     })
 }
 
 /// Returns once the container's own program runs. A failure leaves nothing in the runtime.
 pub async fn launch(pod: &PodContext, name: &str, prepared: Prepared) -> Result<Started, Fault> {
-    let Prepared { run: Run { id, .. }, bundle, sub_paths } = prepared;
+    let Prepared { run: Run { id, .. }, bundle, sub_paths, target } = prepared;
+    // The spec names it by pid, which a process of the host's may have taken during a long pull.
+    if target.is_some_and(|target| target.process.open().is_none()) {
+        return Err(Fault::new(Code::LaunchFailed, "its target container has exited"));
+    }
     let (node, message) = (pod.tenant.node.clone(), pod.folder.termination_message(name));
     let create = {
         let (pod, id) = (pod.clone(), id.clone());
