@@ -26,7 +26,7 @@ const SURVEY: &str = r#"
     true"#;
 
 /// The facts that hold only under our launcher, and those that hold only under runc.
-fn differences(host: &Host, security: &Value) -> [Vec<String>; 2] {
+fn differences(host: &Host, security: &Value, terminal: bool) -> [Vec<String>; 2] {
     let [ours, theirs] = ["berth", "runc"].map(|class| {
         let patch = json!({
             "runtimeClassName": class,
@@ -34,6 +34,7 @@ fn differences(host: &Host, security: &Value) -> [Vec<String>; 2] {
             "container": {
                 "command": ["sh", "-c", SURVEY],
                 "securityContext": security,
+                "tty": terminal,
                 "resources": {"limits": {"memory": "256Mi"}},
                 "volumeMounts": [
                     {"name": "data", "mountPath": "/data"},
@@ -64,8 +65,11 @@ fn a_process_sees_under_our_launcher_what_it_sees_under_runc() {
             "capabilities": {"drop": ["ALL"], "add": ["NET_BIND_SERVICE"]},
             "seccompProfile": {"type": "RuntimeDefault"},
         });
-        for security in [json!({}), restricted, json!({"privileged": true})] {
-            let [mut ours, mut theirs] = differences(&host, &security);
+        let privileged = json!({"privileged": true});
+        for (security, terminal) in
+            [(json!({}), false), (json!({}), true), (restricted, false), (privileged, false)]
+        {
+            let [mut ours, mut theirs] = differences(&host, &security, terminal);
             // Most releases of runc let every container open /dev/net/tun.
             theirs.retain(|fact| fact != "may open 10 200");
             // Where we differ on a mask or on the cgroups' tmpfs, ours is read-only.

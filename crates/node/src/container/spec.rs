@@ -93,7 +93,7 @@ pub fn build(pod: &PodContext, member: &Member, parts: Parts<'_>) -> Result<Spec
             "terminal": container.tty == Some(true),
             "user": {"uid": user.uid, "gid": user.gid, "additionalGids": user.groups},
             "args": arguments(member, image, environment)?,
-            "env": variables(pod, image, user, environment),
+            "env": variables(pod, member, image, user, environment),
             "cwd": Path::new("/").join(working_folder.map_or("", String::as_str)),
             "capabilities": {"bounding": capabilities, "effective": capabilities, "permitted": capabilities},
             "rlimits": [{"type": "RLIMIT_NOFILE", "soft": open_files, "hard": open_files}],
@@ -144,6 +144,7 @@ fn arguments(
 
 fn variables(
     pod: &PodContext,
+    member: &Member,
     image: &Image,
     user: &User,
     environment: &Environment,
@@ -151,6 +152,7 @@ fn variables(
     let hostname = pod::hostname(&pod.desired);
     let mut all =
         BTreeMap::from([("PATH", DEFAULT_PATH), ("HOSTNAME", &hostname), ("HOME", &user.home)]);
+    all.extend((member.spec.tty == Some(true)).then_some(("TERM", "xterm")));
     all.extend(image.config.env().iter().flatten().filter_map(|entry| entry.split_once('=')));
     all.extend(environment.0.iter().map(|(name, value)| (name.as_str(), value.as_str())));
     all.into_iter().map(|(name, value)| format!("{name}={value}")).collect()

@@ -92,7 +92,11 @@ pub fn container(child: Child<'_>, folder: &Folder, setup: &Setup) -> Fault {
             let null = File::options().read(true).write(true).open("/dev/null");
             null.and_then(|null| Ok(rustix::stdio::dup2_stdin(null)?)).step("open /dev/null")?;
         }
-        become_process(child, &spec, process.args().as_deref().unwrap_or_default(), setup.terminal)
+        start_session(child, process, setup.terminal)?;
+        if setup.terminal && !mounts::binds(&spec, "/dev") {
+            terminal::make_console().step("create /dev/console")?;
+        }
+        become_process(&spec, process.args().as_deref().unwrap_or_default(), setup.terminal)
     };
     let Err(fault) = launch();
     fault
@@ -115,7 +119,8 @@ pub fn command(child: Child<'_>, target: &Target) -> Fault {
         drop(container);
         // Only now does the container get to see a process of ours, and that one is already inside.
         continue_in_sibling(child)?;
-        become_process(child, &spec, &target.command, target.terminal)
+        start_session(child, process, target.terminal)?;
+        become_process(&spec, &target.command, target.terminal)
     };
     let Err(fault) = launch();
     fault
@@ -191,20 +196,19 @@ fn continue_in_sibling(child: Child<'_>) -> Result<(), Fault> {
     Ok(())
 }
 
-/// The steps that every process of a container takes, from inside it.
-fn become_process(
-    child: Child<'_>,
-    spec: &Spec,
-    command: &[String],
-    terminal: bool,
-) -> Result<Infallible, Fault> {
-    let (process, linux) = parts(spec)?;
-    let filter = linux.seccomp().as_ref().map(Filter::compile);
-    let filter = filter.transpose().step("compile the seccomp profile")?;
+fn start_session(child: Child<'_>, process: &Process, terminal: bool) -> Result<(), Fault> {
     rustix::process::setsid().step("start a session")?;
     if terminal {
         terminal::open(child.reports, process.user().uid()).step("open a terminal")?;
     }
+    Ok(())
+}
+
+/// The last steps that every process of a container takes, from inside it.
+fn become_process(spec: &Spec, command: &[String], terminal: bool) -> Result<Infallible, Fault> {
+    let (process, linux) = parts(spec)?;
+    let filter = linux.seccomp().as_ref().map(Filter::compile);
+    let filter = filter.transpose().step("compile the seccomp profile")?;
     sys::leave_session_keyring();
     program::enter_working_folder(process.cwd())?;
     identity::assume(process, filter.is_some())?;

@@ -4,6 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, Uid};
+use rustix::mount::OpenTreeFlags;
 use rustix::pty::OpenptFlags;
 
 use super::Report;
@@ -30,4 +31,19 @@ pub fn open(reports: BorrowedFd<'_>, owner: u32) -> io::Result<()> {
     rustix::stdio::dup2_stdout(&terminal)?;
     rustix::stdio::dup2_stderr(&terminal)?;
     protocol::send(reports, &Report::Terminal, &[master.as_fd()])
+}
+
+/// Shows the terminal as `/dev/console` too, which is where an init system writes.
+pub fn make_console() -> io::Result<()> {
+    let flags = OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+    let made =
+        rustix::fs::openat2(CWD, "/dev/console", flags, Mode::empty(), ResolveFlags::NO_SYMLINKS);
+    // A volume stands there.
+    if matches!(made, Err(rustix::io::Errno::EXIST)) {
+        return Ok(());
+    }
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE
+        | OpenTreeFlags::OPEN_TREE_CLOEXEC
+        | OpenTreeFlags::AT_EMPTY_PATH;
+    super::mounts::place(&rustix::mount::open_tree(rustix::stdio::stdin(), "", flags)?, &made?)
 }
