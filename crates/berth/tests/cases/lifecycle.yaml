@@ -144,6 +144,7 @@
     - gone: pod/test
 
 - name: a second deletion shortens the grace period
+  berthOnly: the stock node sits out the first grace period
   main: {serve: "trap 'echo asked' TERM; echo up; while :; do sleep 3600 & wait || true; done"}
   steps:
     - logs: up
