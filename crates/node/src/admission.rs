@@ -175,7 +175,7 @@ fn is_selected(pod: &Desired, offer: &Offer) -> bool {
         && required.is_none_or(|required| required.node_selector_terms.iter().any(satisfies))
 }
 
-fn meets(requirement: &NodeSelectorRequirement, value: Option<&String>) -> bool {
+pub fn meets(requirement: &NodeSelectorRequirement, value: Option<&String>) -> bool {
     let listed = requirement.values.as_deref().unwrap_or_default();
     let number = |text: Option<&String>| text?.parse::<i64>().ok();
     let numbers = number(value).zip(number(listed.first()));

@@ -64,6 +64,7 @@ pub async fn prepare(
     }
     spec::check_memory_limit(member)?;
     let (reference, image) = image::obtain(pod, member, observed).await?;
+    let volumes = &volumes.with_images(pod, member).await?;
 
     let config_error = Hindrance::called(CONFIG_ERROR);
     let Isolation { ids, runtime } = Isolation::of(pod)?;

@@ -95,6 +95,8 @@ fn verb(request: &Request) -> &'static str {
 fn subresource(path: &str) -> &'static str {
     match path.split('/').nth(1) {
         Some("stats") => "stats",
+        // berth's own, so that provisioning needs no right to run commands.
+        Some("volumes") => "volumes",
         Some("metrics") => "metrics",
         _ => "proxy",
     }

@@ -60,6 +60,7 @@ pub async fn serve_kubelet(
     let routes = log_routes()
         .merge(streams::routes())
         .route("/healthz", get("ok"))
+        .merge(crate::volume::provisioned::routes())
         .route("/pods", get(pods))
         .merge(metrics::routes())
         .with_state(tenant)

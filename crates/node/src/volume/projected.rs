@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::{Component, Path};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use berth_fault::{Code, Fault};
 use jiff::{SignedDuration, Timestamp};
@@ -15,23 +16,32 @@ use crate::container::downward;
 use crate::pod::PodContext;
 use crate::source::{DataKind, Token};
 
-/// A pod's tokens by audience and lifetime, each with the time to replace it.
+/// A pod's tokens. Clones share them, so a pod that another volume holds up does not ask for new
+/// ones at each try.
 #[derive(Clone, Default)]
-pub struct Tokens(BTreeMap<(Option<String>, Option<i64>), (Token, Timestamp)>);
+pub struct Tokens(Arc<Mutex<Granted>>);
+
+/// By audience and lifetime, each with the time to replace it.
+type Granted = BTreeMap<(Option<String>, Option<i64>), (Token, Timestamp)>;
 
 impl Tokens {
     pub fn renew_at(&self) -> Option<Timestamp> {
-        self.0.values().map(|&(_, renew_at)| renew_at).min()
+        self.granted().values().map(|&(_, renew_at)| renew_at).min()
+    }
+
+    fn granted(&self) -> MutexGuard<'_, Granted> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The kubelet's rule: a token is replaced after 80% of its life, or a day.
     async fn get(
-        &mut self,
+        &self,
         pod: &PodContext,
         request: &ServiceAccountTokenProjection,
     ) -> Result<String, Fault> {
         let (key, now) = ((request.audience.clone(), request.expiration_seconds), Timestamp::now());
-        if let Some((token, _)) = self.0.get(&key).filter(|&&(_, renew_at)| now < renew_at) {
+        if let Some((token, _)) = self.granted().get(&key).filter(|&&(_, renew_at)| now < renew_at)
+        {
             return Ok(token.secret.clone());
         }
         let token = pod.tenant.source.token(&pod.desired, request).await?;
@@ -39,7 +49,7 @@ impl Tokens {
             .expires
             .duration_since(now)
             .clamp(SignedDuration::from_secs(10), SignedDuration::from_hours(30));
-        self.0.insert(key, (token.clone(), now + life * 4 / 5));
+        self.granted().insert(key, (token.clone(), now + life * 4 / 5));
         Ok(token.secret)
     }
 }
@@ -48,7 +58,7 @@ impl Tokens {
 pub async fn files(
     pod: &PodContext,
     volume: &Volume,
-    tokens: &mut Tokens,
+    tokens: &Tokens,
 ) -> Result<Option<Files>, Fault> {
     let projection = |mode: Option<i32>| Projection {
         pod,
@@ -84,11 +94,7 @@ struct Projection<'a> {
 }
 
 impl Projection<'_> {
-    async fn source(
-        &mut self,
-        source: &VolumeProjection,
-        tokens: &mut Tokens,
-    ) -> Result<(), Fault> {
+    async fn source(&mut self, source: &VolumeProjection, tokens: &Tokens) -> Result<(), Fault> {
         if let Some(map) = &source.config_map {
             self.data(DataKind::ConfigMap, &map.name, map.items.as_deref(), map.optional).await?;
         }
