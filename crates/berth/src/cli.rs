@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::commands::{apply, cluster, exec, get, image, logs, node, probe, run};
+use crate::commands::{apply, cluster, controller, exec, get, image, logs, node, probe, run};
 use crate::{Context, block_on, local};
 
 /// A whole Kubernetes node in one binary
@@ -48,6 +48,8 @@ enum Command {
     Cluster(cluster::Command),
     /// Be a node of an existing cluster
     Node(node::Args),
+    /// Provision local volumes and serve metrics for a cluster
+    Controller(controller::Args),
     /// Print what a cluster that berth did not create needs for berth's nodes
     Manifests,
     /// Print a shell's completion script
@@ -79,6 +81,7 @@ impl Cli {
             Command::Image(command) => block_on(image::run(command, &context))?,
             Command::Cluster(command) => return cluster::run(command, &context),
             Command::Node(args) => block_on(node::run(args, &context))?,
+            Command::Controller(args) => block_on(controller::run(args))?,
             Command::Manifests => print!("{}", berth_cluster::MANIFESTS),
             Command::Completions { shell } => {
                 let mut script = Vec::new();
@@ -106,9 +109,11 @@ impl Command {
             | Self::Logs(logs::Args { place, .. })
             | Self::Exec(exec::Args { place, .. }) => place.is_local(),
             Self::Cluster(command) => command.needs_root(),
-            Self::Manifests | Self::Completions { .. } | Self::Probe(_) | Self::Keeper { .. } => {
-                false
-            }
+            Self::Controller(_)
+            | Self::Manifests
+            | Self::Completions { .. }
+            | Self::Probe(_)
+            | Self::Keeper { .. } => false,
         }
     }
 }

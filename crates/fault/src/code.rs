@@ -119,6 +119,8 @@ catalogue! {
     ControlPlaneMissing,
     /// A part of a local cluster did not start.
     ClusterStartFailed,
+    /// The controller cannot use its certificates or its port.
+    ControllerStartFailed,
     /// A cluster of that name already exists.
     ClusterExists,
     /// No cluster or node has that name.

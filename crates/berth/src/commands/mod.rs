@@ -2,6 +2,7 @@
 
 pub mod apply;
 pub mod cluster;
+pub mod controller;
 pub mod exec;
 pub mod get;
 pub mod image;

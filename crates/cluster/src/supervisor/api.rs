@@ -29,13 +29,26 @@ impl Api {
     }
 
     pub async fn is_ready(&self) -> Result<(), String> {
-        let request = kube::core::Request::new("").get("readyz", &GetParams::default());
+        self.answers("readyz").await
+    }
+
+    pub async fn serves_metrics(&self) -> Result<(), String> {
+        self.answers("apis/metrics.k8s.io/v1beta1").await
+    }
+
+    async fn answers(&self, path: &str) -> Result<(), String> {
+        let request = kube::core::Request::new("").get(path, &GetParams::default());
         self.0.request_text(request.map_err(|error| chain(&error))?).await.map(drop).map_err(reason)
     }
 
-    pub async fn apply_manifests(&self) -> Result<(), String> {
-        for (resource, object) in manifests() {
-            let objects = kube::Api::<DynamicObject>::all_with(self.0.clone(), &resource);
+    pub async fn apply(&self, yaml: &str) -> Result<(), String> {
+        for (resource, object) in manifests(yaml) {
+            let objects = match object.namespace() {
+                Some(namespace) => {
+                    kube::Api::namespaced_with(self.0.clone(), &namespace, &resource)
+                }
+                None => kube::Api::<DynamicObject>::all_with(self.0.clone(), &resource),
+            };
             let apply = PatchParams::apply("berth").force();
             objects
                 .patch(&object.name_any(), &apply, &Patch::Apply(&object))
@@ -59,9 +72,9 @@ impl Api {
     }
 }
 
-fn manifests() -> Vec<(ApiResource, DynamicObject)> {
+fn manifests(yaml: &str) -> Vec<(ApiResource, DynamicObject)> {
     let objects: Vec<DynamicObject> =
-        serde_saphyr::from_multiple(crate::MANIFESTS).expect("berth's manifests are valid");
+        serde_saphyr::from_multiple(yaml).expect("berth's manifests are valid");
     let resource = |object: &DynamicObject| {
         let kind = object.types.as_ref().and_then(|types| GroupVersionKind::try_from(types).ok());
         ApiResource::from_gvk(&kind.expect("each of berth's manifests has a kind"))
@@ -100,7 +113,9 @@ mod tests {
 
     #[test]
     fn the_manifests_let_nodes_only_read() {
-        let [(roles, role), (bindings, binding)] = &manifests()[..] else { panic!("two objects") };
+        let [(roles, role), (bindings, binding)] = &manifests(crate::MANIFESTS)[..] else {
+            panic!("two objects")
+        };
         assert_eq!([&roles.plural, &bindings.plural], ["clusterroles", "clusterrolebindings"]);
         for rule in role.data["rules"].as_array().unwrap() {
             assert_eq!(rule["verbs"], json!(["get", "list", "watch"]));

@@ -96,6 +96,7 @@ impl Supervisor<'_> {
             "--tls-cert-file=pki/api.crt",
             "--tls-private-key-file=pki/api.key",
             "--allow-privileged",
+            "--feature-gates=ImageVolume=true",
             "--profiling=false",
             // Storage
             &format!("--etcd-servers=https://{ETCD_ADDRESS}"),
@@ -169,10 +170,13 @@ impl Supervisor<'_> {
         Ok(command)
     }
 
-    /// A program in the cluster's network and a cgroup of its own, with none of the user's
-    /// variables: a proxy setting would send its requests for nodes and pods to that proxy.
     fn program(&self, name: &str) -> Result<Command, Fault> {
-        let mut command = Command::new(self.spec.programs.folder().join(name));
+        self.confine(name, Command::new(self.spec.programs.folder().join(name)))
+    }
+
+    /// Puts a program in the cluster's network and a cgroup of its own, with none of the user's
+    /// variables: a proxy setting would send its requests for nodes and pods to that proxy.
+    pub(super) fn confine(&self, name: &str, mut command: Command) -> Result<Command, Fault> {
         command.env_clear().current_dir(self.cluster.folder());
         let network = (self.child_cgroup(name)?.hold(&mut command))
             .and_then(|()| self.lan.namespace().as_fd().try_clone_to_owned())

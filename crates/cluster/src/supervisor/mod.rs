@@ -3,6 +3,7 @@
 
 mod api;
 mod control_plane;
+mod controller;
 mod forward;
 mod launch;
 mod logs;
@@ -12,6 +13,7 @@ mod services;
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::net::{SocketAddr, TcpListener};
+use std::path::PathBuf;
 
 use berth_fault::{Code, Fault, OrFault};
 use berth_network::{Lan, Namespace};
@@ -27,6 +29,7 @@ use crate::pki::{Identity, Pki};
 use crate::programs::{API_SERVER, CONTROLLER_MANAGER, ETCD, SCHEDULER};
 use api::Api;
 use control_plane::ETCD_ADDRESS;
+use controller::CONTROLLER;
 pub use launch::Launch;
 use launch::Report;
 use node::Node;
@@ -119,18 +122,34 @@ impl<'a> Supervisor<'a> {
         phase("Starting the controllers and the node");
         services.start(CONTROLLER_MANAGER, self.controller_manager()?)?;
         services.start(SCHEDULER, self.scheduler()?)?;
-        services.wait_for(API_SERVER, "accept berth's roles", || api.apply_manifests()).await?;
+        services
+            .wait_for(API_SERVER, "accept berth's roles", || api.apply(crate::MANIFESTS))
+            .await?;
         for node in &nodes {
             services.start(&node.name, self.node_daemon(node)?)?;
         }
+        self.start_controller(&mut services, &api).await?;
         let defaults = || api.has_pod_defaults();
         services.wait_for(CONTROLLER_MANAGER, "fill the default namespace", defaults).await?;
         for Node { name, address, .. } in &nodes {
             let pods = services.wait_for(name, "become ready", || api.ready_node(name)).await?;
             self.lan.route(pods, *address).await?;
         }
+        services.wait_for(CONTROLLER, "serve metrics", || api.serves_metrics()).await?;
         record(self.cluster, &nodes, true)?;
         Ok(services)
+    }
+
+    /// The API server hears of it only once it listens: while an aggregated API is unreachable,
+    /// discovery fails for every client.
+    async fn start_controller(&self, services: &mut Services, api: &Api) -> Result<(), Fault> {
+        let roles = || api.apply(berth_controller::MANIFESTS);
+        services.wait_for(API_SERVER, "accept the controller's roles", roles).await?;
+        services.start(CONTROLLER, self.berth_controller()?)?;
+        let address = self.metrics_address().into();
+        services.wait_for(CONTROLLER, "listen", || self.is_listening(address)).await?;
+        let metrics = self.metrics_manifests()?;
+        services.wait_for(API_SERVER, "accept metrics.k8s.io", || api.apply(&metrics)).await
     }
 
     async fn is_listening(&self, address: SocketAddr) -> Result<(), String> {
@@ -158,6 +177,10 @@ fn record(cluster: &Cluster, nodes: &[Node], started: bool) -> Result<(), Fault>
         ProcessId::current().or_fault(Code::ClusterStartFailed, || "cannot read /proc")?;
     let hosts: BTreeMap<_, _> = nodes.iter().map(|node| (node.name.clone(), node.anchor)).collect();
     Live { supervisor, hosts, started }.save(&cluster.live_record()).map_err(bad_record)
+}
+
+fn own_executable() -> Result<PathBuf, Fault> {
+    std::env::current_exe().or_fault(Code::ClusterStartFailed, || "cannot find berth's executable")
 }
 
 fn phase(name: &str) {
