@@ -13,6 +13,9 @@ pub const BUSYBOX: &str = "localhost/busybox:test";
 /// The name in [`nginx_archive`].
 pub const NGINX: &str = "localhost/nginx:test";
 
+/// The name in [`postgres_archive`].
+pub const POSTGRES: &str = "localhost/postgres:test";
+
 /// Makes an OCI archive of Debian's static busybox in `folder`. It runs `/bin/sh`, and knows the
 /// users root and nobody.
 pub fn busybox_archive(folder: &Path) -> PathBuf {
@@ -53,11 +56,20 @@ pub fn busybox_archive(folder: &Path) -> PathBuf {
 
 /// An OCI archive of a real Debian root in two layers, which runs nginx on port 80.
 pub fn nginx_archive() -> PathBuf {
+    built("nginx")
+}
+
+/// The same root with PostgreSQL, which runs as the user postgres and has no database yet.
+pub fn postgres_archive() -> PathBuf {
+    built("postgres")
+}
+
+fn built(subject: &str) -> PathBuf {
     let cache = std::env::var_os("BERTH_TEST_CACHE").unwrap_or("/var/cache/berth-test".into());
-    let archive = Path::new(&cache).join("nginx.tar");
+    let archive = Path::new(&cache).join(format!("{subject}.tar"));
     assert!(
         archive.exists(),
-        "this test needs {}: run `sudo scripts/build-test-images`, or `make test`",
+        "this test needs {}: run `sudo scripts/build-test-images {subject}`",
         archive.display()
     );
     archive
