@@ -32,6 +32,8 @@ pub async fn serve(context: &Context) -> anyhow::Result<()> {
             name: None,
             address: address.unwrap_or(Ipv4Addr::LOCALHOST),
             max_pods: 1000,
+            // There is no other node for an evicted pod to go to.
+            eviction: None,
             store: context.images()?,
             registries: context.registries_file(),
             docker_config: context.docker_config(),

@@ -11,8 +11,9 @@ use k8s_openapi::api::core::v1::{
 };
 
 use crate::pod::support::Unsupported;
-use crate::pod::{Desired, PendingResize};
-use crate::resources;
+use crate::pod::{Desired, PendingResize, Verdict};
+use crate::pressure::{Pressure, Pressures};
+use crate::resources::{self, Qos};
 
 /// What the cluster says of this node. Others may label it, taint it and give it resources.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -102,6 +103,25 @@ pub fn unoffered(container: &Container, offer: Option<&Offer>) -> Option<Unsuppo
     })?;
     let reason = "the node does not offer that resource, and berth runs no device plugins";
     Some(Unsupported { field: format!("resources.limits[{name:?}]"), reason })
+}
+
+/// A node under pressure takes only critical pods. One that is short of nothing but memory also
+/// takes those that say what they need, and those that tolerate the shortage.
+pub fn refuse_under(pressures: &Pressures, pod: &Desired) -> Option<Refusal> {
+    let taint = Taint {
+        key: "node.kubernetes.io/memory-pressure".into(),
+        effect: "NoSchedule".into(),
+        ..Taint::default()
+    };
+    let bears = |&pressure: &Pressure| {
+        pressure == Pressure::Memory
+            && (Qos::of(pod) != Qos::BestEffort
+                || pod.spec().tolerations.iter().flatten().any(|each| tolerates(each, &taint)))
+    };
+    (!pod.is_critical() && !pressures.iter().all(bears)).then(|| {
+        let names: Vec<_> = pressures.iter().map(|pressure| pressure.condition()).collect();
+        refusal(Verdict::EVICTED, format!("The node had condition: [{}]. ", names.join(" ")))
+    })
 }
 
 /// Gives `pod` the resources that it now asks for if they fit, and else leaves it those of `held`.

@@ -7,8 +7,8 @@ use std::time::Duration;
 use berth_runtime::MemoryUse;
 use jiff::Timestamp;
 
-/// The kubelet's default threshold for evicting pods.
-pub const MEMORY_RESERVE: i64 = 100 << 20;
+use crate::eviction::{Signal, Thresholds};
+use crate::stats::disk::Filesystem;
 
 /// The resources that pods may share.
 #[derive(Clone, Copy, Debug)]
@@ -17,24 +17,34 @@ pub struct Capacity {
     pub memory: i64,
     pub storage: i64,
     pub pods: i64,
+    /// The thresholds for evicting pods, which no pod may count on.
+    memory_reserve: i64,
+    storage_reserve: i64,
 }
 
 impl Capacity {
-    pub fn measure(folder: &Path, pods: u32) -> Self {
-        let memory = rustix::system::sysinfo();
-        let storage = rustix::fs::statvfs(folder).map_or(0, |disk| disk.f_blocks * disk.f_frsize);
+    pub fn measure(folder: &Path, pods: u32, thresholds: &Thresholds) -> Self {
+        let memory = memory().map_or(0, |memory| memory.capacity);
+        let storage = Filesystem::of(folder).map_or(0, |disk| disk.bytes.capacity);
         let cpus = rustix::thread::sched_getaffinity(None).map_or(1, |set| set.count());
+        let reserve = |signal, all| thresholds.floor(signal, all).min(all).cast_signed();
         Self {
             cpus: cpus.into(),
-            memory: i64::try_from(memory.totalram).unwrap_or(i64::MAX) * i64::from(memory.mem_unit),
-            storage: storage.try_into().unwrap_or(i64::MAX),
+            memory: memory.cast_signed(),
+            storage: storage.cast_signed(),
             pods: pods.into(),
+            memory_reserve: reserve(Signal::Memory, memory),
+            storage_reserve: reserve(Signal::NodeBytes, storage),
         }
     }
 
-    /// What is left for pods once the node has kept back its own reserve.
+    /// What is left for pods once the node has kept back its reserves.
     pub fn allocatable(self) -> Self {
-        Self { memory: self.memory - MEMORY_RESERVE, ..self }
+        Self {
+            memory: self.memory - self.memory_reserve,
+            storage: self.storage - self.storage_reserve,
+            ..self
+        }
     }
 
     /// In the unit of [`resources::amount`](crate::resources::amount).

@@ -6,6 +6,7 @@
 mod admission;
 mod container;
 mod counters;
+mod eviction;
 mod host;
 mod key;
 mod network;
@@ -20,6 +21,7 @@ mod stats;
 mod tenant;
 mod volume;
 
+pub use eviction::{EvictionPolicy, Thresholds};
 pub use key::TenantName;
 pub use node::{Node, NodeFolder, Settings};
 pub use server::LogOptions;

@@ -14,12 +14,15 @@ use berth_runtime::{Cgroup, Runtime};
 use berth_state::Lock;
 use jiff::Timestamp;
 use rustix::mount::MountFlags;
+use tokio::sync::watch;
 
 use crate::container::Images;
 use crate::counters::Counters;
+use crate::eviction::{self, EvictionPolicy};
 use crate::host::{self, Capacity};
 use crate::key::PodKey;
 use crate::pods::Pods;
+use crate::pressure::Pressures;
 use crate::resources::Qos;
 use crate::stats::Meter;
 
@@ -30,6 +33,8 @@ pub struct Settings {
     pub name: Option<String>,
     pub address: Ipv4Addr,
     pub max_pods: u32,
+    /// With `None`, only a pod's own limits can evict it.
+    pub eviction: Option<EvictionPolicy>,
     pub store: Store,
     /// Read at each pull, so that an edit needs no restart.
     pub registries: PathBuf,
@@ -106,6 +111,7 @@ pub struct Node {
     pub(crate) started: Timestamp,
     pub(crate) meter: Meter,
     pub(crate) counters: Counters,
+    pub(crate) pressures: watch::Sender<Pressures>,
     /// Where the daemon was started, and goes back to before it removes its own cgroup.
     origin: Option<Cgroup>,
 }
@@ -118,6 +124,7 @@ impl Node {
             name,
             address,
             max_pods,
+            eviction,
             store,
             registries,
             docker_config,
@@ -145,10 +152,11 @@ impl Node {
         let runtime = Runtime::open(&folder.runtime(), cgroup.child("keeper")).await?;
 
         let pull_namespace = pull_namespace.map(Namespace::open).transpose()?;
+        let thresholds = eviction.as_ref().map(|policy| policy.thresholds.clone());
         let node = Arc::new(Self {
             name: name.unwrap_or_else(host::name),
             address,
-            capacity: Capacity::measure(&folder.0, max_pods),
+            capacity: Capacity::measure(&folder.0, max_pods, &thresholds.unwrap_or_default()),
             images: Images {
                 store,
                 registries,
@@ -163,8 +171,13 @@ impl Node {
             started: Timestamp::now(),
             meter: Meter::default(),
             counters: Counters::default(),
+            pressures: watch::Sender::default(),
             origin,
         });
+        tokio::spawn(eviction::enforce_limits(node.clone()));
+        if let Some(policy) = eviction {
+            tokio::spawn(eviction::relieve_pressure(node.clone(), policy));
+        }
         Ok(node)
     }
 

@@ -103,6 +103,10 @@ impl Pods {
             .await;
     }
 
+    pub fn all(&self) -> Vec<Entry> {
+        self.running.borrow().values().cloned().collect()
+    }
+
     /// A tenant's pods.
     pub fn of(&self, tenant: &TenantName) -> Vec<(PodKey, Entry)> {
         let running = self.running.borrow();

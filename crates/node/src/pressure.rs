@@ -1,65 +1,90 @@
-//! Whether the node is running out of memory, disk or process ids.
+//! The Node's pressure conditions: which hold, and for how long after their cause has gone.
 
-use crate::host::MEMORY_RESERVE;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
 use crate::node::Node;
 
-/// Below this much free disk the node is under pressure. The kubelet's 10% would count a
-/// workstation with 90 GB free as full.
-const DISK_RESERVE: u64 = 1 << 30;
-
-/// One of the Node's pressure conditions.
-pub struct Pressure {
-    pub kind: &'static str,
-    pub present: bool,
-    pub reason: &'static str,
-    pub message: String,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Pressure {
+    Memory,
+    Disk,
+    ProcessIds,
 }
 
-pub fn measure(node: &Node) -> [Pressure; 3] {
-    let pressure =
-        |kind, shortage: Option<String>, reasons: [&'static str; 2], fine: &str| Pressure {
-            kind,
-            present: shortage.is_some(),
-            reason: reasons[usize::from(shortage.is_some())],
-            message: shortage.unwrap_or_else(|| fine.into()),
-        };
-    let memory = available_memory().filter(|&bytes| bytes < MEMORY_RESERVE);
-    let disk = rustix::fs::statvfs(node.folder.path()).ok().filter(|disk| {
-        disk.f_bavail * disk.f_frsize < DISK_RESERVE.min(disk.f_blocks * disk.f_frsize / 10)
-    });
-    let pids = spare_pids().filter(|&spare| spare < 100);
-    [
-        pressure(
-            "MemoryPressure",
-            memory.map(|_| format!("under {} MiB of memory is available", MEMORY_RESERVE >> 20)),
-            ["KubeletHasSufficientMemory", "KubeletHasInsufficientMemory"],
-            "the node has sufficient memory available",
-        ),
-        pressure(
-            "DiskPressure",
-            disk.map(|_| {
-                format!("the disk that holds {} is nearly full", node.folder.path().display())
-            }),
-            ["KubeletHasNoDiskPressure", "KubeletHasDiskPressure"],
-            "the node has no disk pressure",
-        ),
-        pressure(
-            "PIDPressure",
-            pids.map(|_| "the node is running out of process ids".into()),
-            ["KubeletHasSufficientPID", "KubeletHasInsufficientPID"],
-            "the node has sufficient PID available",
-        ),
-    ]
+pub type Pressures = BTreeSet<Pressure>;
+
+/// As last measured, which costs nothing to ask.
+pub fn present(node: &Node) -> Pressures {
+    node.pressures.borrow().clone()
 }
 
-fn available_memory() -> Option<i64> {
-    let info = std::fs::read_to_string("/proc/meminfo").ok()?;
-    let line = info.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
-    Some(line.split_whitespace().next()?.parse::<i64>().ok()? * 1024)
+impl Pressure {
+    pub const ALL: [Self; 3] = [Self::Memory, Self::Disk, Self::ProcessIds];
+
+    pub fn condition(self) -> &'static str {
+        match self {
+            Self::Memory => "MemoryPressure",
+            Self::Disk => "DiskPressure",
+            Self::ProcessIds => "PIDPressure",
+        }
+    }
+
+    /// The condition's reason, which is the kubelet's, and its message.
+    pub fn words(self, present: bool) -> (&'static str, &'static str) {
+        match (self, present) {
+            (Self::Memory, false) => {
+                ("KubeletHasSufficientMemory", "the node has sufficient memory available")
+            }
+            (Self::Memory, true) => {
+                ("KubeletHasInsufficientMemory", "the node has insufficient memory available")
+            }
+            (Self::Disk, false) => ("KubeletHasNoDiskPressure", "the node has no disk pressure"),
+            (Self::Disk, true) => {
+                ("KubeletHasDiskPressure", "the disk that holds berth's state is nearly full")
+            }
+            (Self::ProcessIds, false) => {
+                ("KubeletHasSufficientPID", "the node has sufficient PID available")
+            }
+            (Self::ProcessIds, true) => {
+                ("KubeletHasInsufficientPID", "the node is running out of process ids")
+            }
+        }
+    }
 }
 
-fn spare_pids() -> Option<i64> {
-    let most: i64 =
-        std::fs::read_to_string("/proc/sys/kernel/pid_max").ok()?.trim().parse().ok()?;
-    Some(most - i64::from(rustix::system::sysinfo().procs))
+/// Keeps a condition from flapping: an eviction ends a shortage, and the pod's successor would
+/// otherwise be sent straight back to bring it on again.
+pub struct History {
+    transition: Duration,
+    last_short: BTreeMap<Pressure, Instant>,
+}
+
+impl History {
+    pub fn new(transition: Duration) -> Self {
+        Self { transition, last_short: BTreeMap::new() }
+    }
+
+    /// Takes what is short `now`, and gives the conditions that hold.
+    pub fn note(&mut self, short: impl IntoIterator<Item = Pressure>, now: Instant) -> Pressures {
+        self.last_short.retain(|_, at| now - *at < self.transition);
+        self.last_short.extend(short.into_iter().map(|pressure| (pressure, now)));
+        self.last_short.keys().copied().collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_condition_begins_at_once_and_outlasts_its_latest_shortage() {
+        let (mut history, origin) = (History::new(Duration::from_secs(10)), Instant::now());
+        let readings = [(0, false), (1, true), (2, false), (9, true), (18, false), (19, false)];
+        let holds = readings.map(|(second, short)| {
+            let now = origin + Duration::from_secs(second);
+            history.note(short.then_some(Pressure::Disk), now).contains(&Pressure::Disk)
+        });
+        assert_eq!(holds, [false, true, true, true, true, false]);
+    }
 }

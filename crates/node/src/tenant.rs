@@ -108,7 +108,8 @@ impl Tenant {
     fn refuse(&self, key: &PodKey, pod: &Desired) -> Option<Refusal> {
         let offer = self.offer.borrow();
         let offer = offer.as_ref().filter(|_| pod.deletion.is_none() && !pod.is_settled())?;
-        admission::refuse(pod, &self.node.pods.occupants(Some(key)), offer)
+        admission::refuse_under(&crate::pressure::present(&self.node), pod)
+            .or_else(|| admission::refuse(pod, &self.node.pods.occupants(Some(key)), offer))
     }
 
     fn allocate(&self, key: &PodKey, wanted: Desired, held: &Desired) -> Desired {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use berth_fault::{Code, Fault};
 use berth_network::{Ipv4Net, Namespace};
 use berth_node::source::api::{self, Membership};
-use berth_node::{Node, NodeFolder, Settings};
+use berth_node::{EvictionPolicy, Node, NodeFolder, Settings, Thresholds};
 
 use crate::{Context, remote};
 
@@ -27,6 +27,12 @@ pub struct Args {
     /// How many pods the node takes
     #[arg(long, value_name = "COUNT", default_value_t = 250)]
     max_pods: u32,
+    /// When to evict pods, such as memory.available<500Mi,nodefs.available<5%
+    #[arg(long, env = "BERTH_EVICTION_HARD", value_name = "THRESHOLDS")]
+    eviction_hard: Option<Thresholds>,
+    /// How long a pressure condition outlasts its shortage
+    #[arg(long, value_name = "DURATION", default_value = "5m")]
+    eviction_pressure_transition_period: jiff::SignedDuration,
     /// The kubelet API's port
     #[arg(long, default_value_t = 10250)]
     port: u16,
@@ -65,6 +71,10 @@ pub async fn run(args: Args, context: &Context) -> anyhow::Result<()> {
         name: args.node_name.or_else(|| api::certified_name(&config)),
         address,
         max_pods: args.max_pods,
+        eviction: Some(EvictionPolicy {
+            thresholds: args.eviction_hard.unwrap_or_default(),
+            transition: args.eviction_pressure_transition_period.try_into().unwrap_or_default(),
+        }),
         store: context.images()?,
         registries: context.registries_file(),
         docker_config: args.docker_config.unwrap_or_else(|| context.docker_config()),

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs::{self, File};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use berth_fault::{Code, Fault};
 use berth_state::{Durability, Record, RecordError, remove_tree};
@@ -31,13 +31,21 @@ impl Store {
             let summary = format!("image {} has just been removed", image.id.short());
             return Err(Fault::new(Code::ImageNotFound, summary).fix("pull or import it again"));
         }
-        let keys = image.layers.iter().filter_map(|root| Self::layer_key(root));
-        Lease(keys.collect()).save(&path).or_unusable(&path)
+        let keys: Vec<_> = image.layers.iter().filter_map(|root| Self::layer_key(root)).collect();
+        self.note_use(&keys);
+        Lease(keys).save(&path).or_unusable(&path)
     }
 
     /// Ends a lease, if there is one. Its layers stay until the next collection.
     pub fn release(&self, holder: &str) -> Result<(), Fault> {
-        remove_file(&self.lease_path(holder)?)
+        self.end_lease(&self.lease_path(holder)?)
+    }
+
+    fn end_lease(&self, path: &Path) -> Result<(), Fault> {
+        if let Some(Lease(layers)) = Lease::load_live(path) {
+            self.note_use(&layers);
+        }
+        remove_file(path)
     }
 
     /// Ends every lease whose holder starts with `prefix`.
@@ -47,7 +55,7 @@ impl Store {
             .filter(|path| {
                 path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(prefix))
             })
-            .map(|path| remove_file(path))
+            .map(|path| self.end_lease(path))
             .fold(Ok(()), Result::and)
     }
 
@@ -58,24 +66,30 @@ impl Store {
         let trash = Work::begin(self)?;
         self.sync_names()?;
         let _lock = self.exclusive()?;
-        let mut claimed = HashSet::new();
+        let mut claimed = self.leased()?;
         for name in self.names()? {
             claimed.extend(name.layers.into_iter().chain(name.covered));
-        }
-        let pins = self.entries("work")?.into_iter().map(|work| work.join(PINS));
-        for path in self.entries("leases")?.into_iter().chain(pins) {
-            match Lease::load(&path) {
-                Ok(Some(lease)) if lease.this_boot => claimed.extend(lease.value.0),
-                // A power cut can leave an empty file. Any other failure may hide a live lease.
-                Ok(Some(_)) | Err(RecordError::Damaged { .. }) => remove_file(&path)?,
-                other => drop(other.or_unusable(&path)?),
-            }
         }
         let claimed: HashSet<_> = claimed.into_iter().map(|key| self.layer(key)).collect();
         for layer in self.entries("layers")?.iter().filter(|layer| !claimed.contains(*layer)) {
             fs::rename(layer, trash.scratch_path()).or_unusable(layer)?;
         }
         Ok(())
+    }
+
+    /// The layers that containers and running pulls hold. The caller has the exclusive lock.
+    pub(super) fn leased(&self) -> Result<HashSet<Digest>, Fault> {
+        let mut leased = HashSet::new();
+        let pins = self.entries("work")?.into_iter().map(|work| work.join(PINS));
+        for path in self.entries("leases")?.into_iter().chain(pins) {
+            match Lease::load(&path) {
+                Ok(Some(lease)) if lease.this_boot => leased.extend(lease.value.0),
+                // A power cut can leave an empty file. Any other failure may hide a live lease.
+                Ok(Some(_)) | Err(RecordError::Damaged { .. }) => remove_file(&path)?,
+                other => drop(other.or_unusable(&path)?),
+            }
+        }
+        Ok(leased)
     }
 
     /// Removes the work folders of processes that have died.

@@ -13,6 +13,7 @@
 
 mod collect;
 mod names;
+mod reclaim;
 mod work;
 
 use std::collections::HashMap;

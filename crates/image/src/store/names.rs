@@ -59,7 +59,7 @@ impl Name {
             && self.is_tag() != other.is_tag()
     }
 
-    fn is_tag(&self) -> bool {
+    pub fn is_tag(&self) -> bool {
         self.naming.reference.digest().is_none()
     }
 }
@@ -90,6 +90,11 @@ impl Store {
             .collect();
         listed.sort_by(|a, b| (&a.reference, &a.tenant).cmp(&(&b.reference, &b.tenant)));
         Ok(listed)
+    }
+
+    /// When a name last came, went or moved.
+    pub fn last_change(&self) -> Option<SystemTime> {
+        self.path("names").metadata().ok()?.modified().ok()
     }
 
     /// Removes a name for every tenant, then the layers that nothing uses any more. A digest
@@ -163,7 +168,7 @@ impl Store {
     }
 
     /// Hashed, because a reference can be longer than a file name.
-    fn name_path(&self, tenant: Option<&str>, reference: &Reference) -> PathBuf {
+    pub(super) fn name_path(&self, tenant: Option<&str>, reference: &Reference) -> PathBuf {
         let key = match tenant {
             Some(tenant) => format!("{reference} {tenant}"),
             None => reference.to_string(),

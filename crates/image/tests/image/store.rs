@@ -145,3 +145,26 @@ fn imports_race_each_other_and_collection() {
         node.assert_empty();
     });
 }
+
+#[test]
+fn room_is_made_from_unused_pulls_by_their_last_use() {
+    sealed(|| {
+        let (registry, node) = (Registry::start(), Node::new());
+        let pull = |content, tag| node.pull(&registry.push(&archive_of(content), tag)).unwrap();
+        node.import(&archive_of("imported")).unwrap();
+        node.store.lease("runs", &pull("held", "held:1")).unwrap();
+        node.store.lease("ran", &pull("lately used", "used:1")).unwrap();
+        let moved = pull("old", "app:1").repo_digest.unwrap();
+        pull("new", "app:1");
+        // A file's time may lag the clock by a tick, which this push outlasts.
+        registry.push(&archive_of("unused"), "unused:1");
+        node.store.release("ran").unwrap();
+
+        let reclaim = |layers| node.store.reclaim(|| node.count("layers") <= layers).unwrap();
+        let pulled = |tag| name(&format!("{}/{tag}", registry.host()));
+        assert_eq!(reclaim(5), []);
+        assert_eq!(reclaim(4), [name(&moved)]);
+        assert_eq!(reclaim(0), [pulled("app:1"), pulled("used:1")]);
+        assert_eq!((node.count("layers"), node.store.list().unwrap().len()), (2, 2));
+    });
+}

@@ -193,6 +193,11 @@ impl Desired {
         self.pod.metadata.uid.as_deref().is_some_and(|uid| Origin::of(uid) == Origin::Static)
     }
 
+    /// Static, or of the priority class system-cluster-critical or above. It is never evicted.
+    pub fn is_critical(&self) -> bool {
+        self.is_static() || self.spec().priority >= Some(2_000_000_000)
+    }
+
     pub fn spec(&self) -> &PodSpec {
         self.pod.spec.as_ref().expect("`new` gives every pod a spec")
     }

@@ -273,6 +273,11 @@ impl Observed {
         self.containers.values().any(|each| each.launching.is_some() || each.running().is_some())
     }
 
+    /// Whether the pod has stopped for good, and holds nothing but its logs.
+    pub fn is_over(&self) -> bool {
+        self.ending.is_some() && self.sandbox == Sandbox::Absent
+    }
+
     /// The namespaces are gone, as after a reboot.
     pub fn lose_sandbox(&mut self) {
         if self.sandbox == Sandbox::Ready {

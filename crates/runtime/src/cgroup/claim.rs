@@ -23,6 +23,11 @@ impl Cgroup {
     pub fn claim(record: &Path, name: &str, leaf: &str) -> Result<Self, Fault> {
         let subtree = match Self::load_live(record).filter(Self::exists) {
             Some(subtree) => subtree,
+            None if Path::new("/run/systemd/system").is_dir() => {
+                delegated_scope(name).map_err(|error| {
+                    unusable(error).fix("berth asks systemd over D-Bus: install and start dbus")
+                })?
+            }
             None => Self::choose(name).map_err(unusable)?,
         };
         subtree.require("memory")?;
@@ -46,9 +51,6 @@ impl Cgroup {
     }
 
     fn choose(name: &str) -> io::Result<Self> {
-        if Path::new("/run/systemd/system").is_dir() {
-            return delegated_scope(name);
-        }
         match Self::current()? {
             // Beneath our own, so that any limit on us also holds for the pods.
             own @ Self::V1(_) => Ok(own.child(name)),

@@ -1,15 +1,17 @@
 //! This node's Node object and its lease.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::pin::pin;
 use std::time::Duration;
 
 use berth_fault::{Code, Fault};
+use berth_image::Listed;
 use berth_network::Ipv4Net;
 use futures::StreamExt;
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Node, NodeCondition};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, Time};
 use kube::Api;
 use kube::api::{Patch, PatchParams, PostParams};
@@ -20,6 +22,7 @@ use tokio::time::Instant;
 use super::{ApiSource, CALL_TIMEOUT, Change, changes, fault};
 use crate::host::{self, Capacity};
 use crate::pods::Tenant;
+use crate::pressure::{self, Pressure};
 use crate::source::Event;
 
 /// The Kubernetes release whose kubelet berth matches.
@@ -29,6 +32,10 @@ const KUBELET_VERSION: &str = "v1.34.3+berth";
 const LEASE_RENEWAL: Duration = Duration::from_secs(10);
 const LEASE_SECONDS: u32 = 40;
 const STATUS_REPORT: Duration = Duration::from_secs(300);
+
+/// How often the image store is checked for a change, and how many images the kubelet lists.
+const IMAGE_CHECK: Duration = Duration::from_secs(10);
+const IMAGES_LISTED: usize = 50;
 
 const RETRY: Duration = Duration::from_secs(1);
 
@@ -49,6 +56,9 @@ pub async fn maintain(
         ));
         // The Node, once it is known whether there is one.
         let (mut known, mut due) = (None, Instant::now());
+        let (mut pressures, store) = (tenant.node.pressures.subscribe(), &tenant.node.images.store);
+        let (mut image_check, mut images) =
+            (tokio::time::interval(IMAGE_CHECK), store.last_change());
         loop {
             let overdue = tokio::select! {
                 Some(change) = changes.next() => {
@@ -59,6 +69,13 @@ pub async fn maintain(
                         Change::Failed(fault) => tracing::warn!("{}", registration.explain(fault)),
                     }
                     false
+                }
+                Ok(()) = pressures.changed() => false,
+                _ = image_check.tick() => {
+                    if std::mem::replace(&mut images, store.last_change()) == images {
+                        continue;
+                    }
+                    true
                 }
                 () = tokio::time::sleep_until(due), if known.is_some() => true,
             };
@@ -87,6 +104,18 @@ pub async fn maintain(
         }
     };
     tokio::join!(keep_status, registration.keep_lease(uids));
+}
+
+/// An operator gives a node an extended resource by editing its capacity, and the node makes it
+/// allocatable. These are the changes that are due; `None` withdraws a resource.
+fn unshared_resources(node: &Node) -> BTreeMap<&String, Option<&Quantity>> {
+    let Some(status) = &node.status else { return BTreeMap::new() };
+    let (capacity, allocatable) = (status.capacity.as_ref(), status.allocatable.as_ref());
+    let names = capacity.into_iter().chain(allocatable).flat_map(BTreeMap::keys);
+    (names.filter(|name| crate::resources::is_extended(name)))
+        .map(|name| (name, capacity.and_then(|all| all.get(name))))
+        .filter(|&(name, amount)| allocatable.and_then(|all| all.get(name)) != amount)
+        .collect()
 }
 
 struct Registration<'a> {
@@ -154,10 +183,15 @@ impl Registration<'_> {
                     == (&ours.type_, &ours.status, &ours.message)
             })
         };
-        if !overdue && !self.conditions(shown).iter().any(differs) {
+        let extended = unshared_resources(node);
+        if !overdue && extended.is_empty() && !self.conditions(shown).iter().any(differs) {
             return Ok(false);
         }
         let mut status = self.status(shown);
+        for (name, amount) in extended {
+            status["allocatable"][name] = json!(amount);
+        }
+        status["images"] = self.images().await;
         status["addresses"]
             .as_array_mut()
             .into_iter()
@@ -170,7 +204,7 @@ impl Registration<'_> {
 
     fn status(&self, shown: &[NodeCondition]) -> Value {
         let node = &self.tenant.node;
-        let quantities = |Capacity { cpus, memory, storage, pods }| {
+        let quantities = |Capacity { cpus, memory, storage, pods, .. }| {
             json!({
                 "cpu": cpus.to_string(),
                 "memory": format!("{}Ki", memory / 1024),
@@ -199,6 +233,21 @@ impl Registration<'_> {
         })
     }
 
+    /// The largest images that this tenant may use, by which the scheduler prefers a node.
+    async fn images(&self) -> Value {
+        let store = self.tenant.node.images.store.clone();
+        let mut images = BTreeMap::<_, BTreeSet<String>>::new();
+        for listed in crate::blocking(move || store.list()).await.unwrap_or_default() {
+            let Listed { reference, tenant, image, .. } = listed;
+            if tenant.is_none_or(|tenant| tenant == self.tenant.name.as_str()) {
+                let names = images.entry((image.size, image.id.to_string())).or_default();
+                names.extend(image.repo_digest.into_iter().chain([reference.to_string()]));
+            }
+        }
+        let largest = images.into_iter().rev().take(IMAGES_LISTED);
+        largest.map(|((size, _), names)| json!({"names": names, "sizeBytes": size})).collect()
+    }
+
     fn conditions(&self, shown: &[NodeCondition]) -> Vec<NodeCondition> {
         let now = Time(Timestamp::now());
         let condition = |kind: &str, holds: bool, reason: &str, message: &str| {
@@ -215,11 +264,12 @@ impl Registration<'_> {
                     .or(Some(now.clone())),
             }
         };
-        let mut conditions = Vec::from_iter(
-            crate::pressure::measure(&self.tenant.node)
-                .iter()
-                .map(|each| condition(each.kind, each.present, each.reason, &each.message)),
-        );
+        let present = pressure::present(&self.tenant.node);
+        let mut conditions = Vec::from(Pressure::ALL.map(|pressure| {
+            let holds = present.contains(&pressure);
+            let (reason, message) = pressure.words(holds);
+            condition(pressure.condition(), holds, reason, message)
+        }));
         conditions.push(match self.tenant.network.vpc() {
             Ok(_) => condition("Ready", true, "KubeletReady", "berth is posting ready status"),
             Err(fault) => condition("Ready", false, fault.code.reason(), &fault.to_string()),
