@@ -191,7 +191,7 @@ impl Node {
     pub async fn dismantle(&self) -> Result<(), Fault> {
         let network = async { Vpc::remove(&Namespace::current()?, &self.folder.tag()).await }.await;
         let cgroup = (self.origin.as_ref().map_or(Ok(()), Cgroup::enter))
-            .or_else(|_| self.cgroup.parent().enter())
+            .or_else(|_| self.cgroup.leave())
             .and_then(|()| Cgroup::release(&self.folder.cgroup_record()))
             .or_fault(Code::CgroupUnusable, || "cannot remove the node's cgroup");
         let memory = berth_runtime::unmount(&self.folder.memory())

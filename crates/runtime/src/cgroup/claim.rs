@@ -50,6 +50,30 @@ impl Cgroup {
         berth_state::remove_tree(record)
     }
 
+    /// Moves the calling process to the nearest cgroup above this one that takes it. Under v2,
+    /// one that gives controllers to its children takes none, unless it is the root.
+    pub fn leave(&self) -> io::Result<()> {
+        let parent = self.parent();
+        parent.enter().or_else(|error| match error.kind() {
+            io::ErrorKind::ResourceBusy => parent.leave(),
+            _ => Err(error),
+        })
+    }
+
+    /// If this removed cgroup was a scope, ends the scope. systemd may miss that a cgroup emptied
+    /// just before it was removed, and would then keep the unit for ever.
+    pub(super) fn end_scope(&self) {
+        let is_a = |folder: &Path, kind: &str| folder.extension().is_some_and(|own| own == kind);
+        if let Some(folder) = self.folders().next()
+            && is_a(folder, "scope")
+            && folder.parent().is_some_and(|parent| is_a(parent, "slice"))
+            && let Some(scope) = folder.file_name().and_then(|name| name.to_str())
+        {
+            // It fails if systemd did notice.
+            _ = ask_systemd(&["StopUnit", "ss", scope, "replace"]);
+        }
+    }
+
     fn choose(name: &str) -> io::Result<Self> {
         match Self::current()? {
             // Beneath our own, so that any limit on us also holds for the pods.
@@ -82,17 +106,13 @@ fn delegated_scope(name: &str) -> io::Result<Cgroup> {
     let pid = std::process::id().to_string();
     // With the pid, since an earlier scope of this name may not have been collected yet.
     let scope = format!("{name}-{pid}.scope");
-    let output = Command::new("busctl")
-        .args(["call", "org.freedesktop.systemd1", "/org/freedesktop/systemd1"])
-        .args(["org.freedesktop.systemd1.Manager", "StartTransientUnit", "ssa(sv)a(sa(sv))"])
-        .args([&scope, "fail", "4", "PIDs", "au", "1", &pid, "Delegate", "b", "true"])
-        .args(["TasksMax", "t", &u64::MAX.to_string(), "OOMPolicy", "s", "continue", "0"])
-        .output()
-        .map_err(|error| io::Error::new(error.kind(), format!("running busctl: {error}")))?;
-    if !output.status.success() {
-        let reason = String::from_utf8_lossy(&output.stderr);
-        return Err(io::Error::other(format!("systemd refused {scope}: {}", reason.trim())));
-    }
+    let unlimited = u64::MAX.to_string();
+    let call = [
+        &["StartTransientUnit", "ssa(sv)a(sa(sv))", &scope, "fail", "4"][..],
+        &["PIDs", "au", "1", &pid, "Delegate", "b", "true"],
+        &["TasksMax", "t", &unlimited, "OOMPolicy", "s", "continue", "0"],
+    ];
+    ask_systemd(&call.concat())?;
     // The call only queues a job.
     let deadline = Instant::now() + Duration::from_secs(30);
     while Instant::now() < deadline {
@@ -103,6 +123,21 @@ fn delegated_scope(name: &str) -> io::Result<Cgroup> {
         std::thread::sleep(Duration::from_millis(2));
     }
     Err(io::Error::other(format!("systemd never moved this process into {scope}")))
+}
+
+/// `call` is a method of systemd's manager, its signature, and its arguments.
+fn ask_systemd(call: &[&str]) -> io::Result<()> {
+    let output = Command::new("busctl")
+        .args(["call", "org.freedesktop.systemd1", "/org/freedesktop/systemd1"])
+        .arg("org.freedesktop.systemd1.Manager")
+        .args(call)
+        .output()
+        .map_err(|error| io::Error::new(error.kind(), format!("running busctl: {error}")))?;
+    if output.status.success() {
+        return Ok(());
+    }
+    let reason = String::from_utf8_lossy(&output.stderr);
+    Err(io::Error::other(format!("asking systemd for a scope: {}", reason.trim())))
 }
 
 fn unusable(error: io::Error) -> Fault {

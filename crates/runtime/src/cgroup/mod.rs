@@ -124,9 +124,9 @@ impl Cgroup {
         loop {
             // Every hierarchy gets its turn even if one fails.
             let results: Vec<_> = self.folders().map(kill_and_remove).collect();
-            match results.into_iter().collect() {
+            match results.into_iter().collect::<io::Result<()>>() {
                 Err(_) if Instant::now() < deadline => std::thread::sleep(pause),
-                done => return done,
+                done => return done.inspect(|()| self.end_scope()),
             }
             pause = (pause * 2).min(Duration::from_millis(50));
         }
