@@ -58,20 +58,19 @@ fn end(stream: u32) -> Frame {
 fn frames() -> impl Strategy<Value = Vec<Frame>> {
     let stream = || 0..1_u32 << 31;
     let headers = prop::collection::vec(("[a-z]{0,12}", ".{0,20}"), 0..4).prop_map(Headers);
-    let frame =
-        prop_oneof![
-            (stream(), headers, any::<bool>()).prop_map(|(stream, headers, last)| Frame::Open {
-                stream,
-                headers,
-                last
-            }),
-            stream().prop_map(|stream| Frame::Accept { stream }),
-            (stream(), any::<Vec<u8>>(), any::<bool>()).prop_map(|(stream, bytes, last)| {
-                Frame::Data { stream, bytes: bytes.into(), last }
-            }),
-            (stream(), any::<u32>()).prop_map(|(stream, status)| Frame::Reset { stream, status }),
-            any::<u32>().prop_map(|id| Frame::Ping { id }),
-        ];
+    let frame = prop_oneof![
+        (stream(), headers, any::<bool>()).prop_map(|(stream, headers, last)| Frame::Open {
+            stream,
+            headers,
+            last
+        }),
+        stream().prop_map(|stream| Frame::Accept { stream }),
+        (stream(), any::<Vec<u8>>(), any::<bool>()).prop_map(|(stream, bytes, last)| {
+            Frame::Data { stream, bytes: bytes.into(), last }
+        }),
+        (stream(), any::<u32>()).prop_map(|(stream, status)| Frame::Reset { stream, status }),
+        any::<u32>().prop_map(|id| Frame::Ping { id }),
+    ];
     prop::collection::vec(frame, 1..12)
 }
 

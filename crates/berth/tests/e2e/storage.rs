@@ -244,7 +244,7 @@ fn mounts_propagate_and_their_data_outlives_the_pod() {
             json!({
                 "containers": [
                     container("main", json!([both("host"), both("disk"), both("memory"), mount("precious", "None")])),
-                    container("follower", json!([follows("host"), follows("disk"), follows("memory")])),
+                    container("follower", json!([follows("host"), follows("disk"), follows("memory"), {"name": "host", "mountPath": "/part", "subPath": "part"}])),
                 ],
                 "volumes": [
                     {"name": "host", "hostPath": {"path": shared}},
@@ -263,6 +263,7 @@ fn mounts_propagate_and_their_data_outlives_the_pod() {
         run(&mut host.berth(&["exec", "mounter", "-c", "main", "--", "sh", "-ec", in_main]));
         let at = shared.display();
         sh(&format!("cd {at}; mkdir down; mount -t tmpfs down down; echo down >down/file"));
+        sh(&format!("cd {at}/part; mkdir disk; mount -t tmpfs disk disk; echo disk >disk/file"));
         assert_eq!(
             follower("cat /host/up/file /disk/up/file /memory/up/file /host/down/file"),
             "precious\nprecious\nprecious\ndown\n"
@@ -279,9 +280,9 @@ fn mounts_propagate_and_their_data_outlives_the_pod() {
 
         host.delete(&manifest);
         let leftovers = format!(
-            "grep -c '/volumes/' /proc/self/mountinfo || true; cat {at}/up/file {at}/down/file"
+            "grep -c '/volumes/' /proc/self/mountinfo || true; cat {at}/up/file {at}/down/file {at}/part/disk/file"
         );
-        assert_eq!(sh(&leftovers), "0\nprecious\ndown\n");
+        assert_eq!(sh(&leftovers), "0\nprecious\ndown\ndisk\n");
     });
 }
 

@@ -1,5 +1,6 @@
 //! A pod's files on the node.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
@@ -115,7 +116,9 @@ fn remove_with_mounts(folder: &Path) -> io::Result<()> {
     let points = table
         .split(|&byte| byte == b'\n')
         .filter_map(|line| line.split(|&byte| byte == b' ').nth(4));
-    for point in points.map(unescape).filter(|point| point.starts_with(folder)) {
+    // Parents first, which take their children with them.
+    for point in BTreeSet::from_iter(points.map(unescape).filter(|point| point.starts_with(folder)))
+    {
         berth_runtime::unmount(&point)?;
     }
     berth_state::remove_tree(folder)

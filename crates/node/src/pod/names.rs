@@ -3,9 +3,13 @@
 use std::fmt::Write;
 use std::net::{IpAddr, Ipv4Addr};
 
+use berth_fault::{Code, Fault};
+
 use super::Desired;
 
 const CLUSTER_DOMAIN: &str = "cluster.local";
+
+const LONGEST_HOSTNAME: usize = 64;
 
 /// The C library reads no more name servers than this.
 const NAME_SERVERS: usize = 3;
@@ -26,6 +30,17 @@ pub fn hostname(pod: &Desired) -> String {
     }
     let full = full_name(pod).filter(|_| pod.spec().set_hostname_as_fqdn == Some(true));
     full.unwrap_or_else(|| short_name(pod).into())
+}
+
+pub fn check_hostname(pod: &Desired) -> Result<(), Fault> {
+    let name = hostname(pod);
+    if name.len() <= LONGEST_HOSTNAME {
+        return Ok(());
+    }
+    let summary =
+        format!("the host name {name} is longer than the kernel's {LONGEST_HOSTNAME} bytes");
+    Err(Fault::new(Code::SandboxSetupFailed, summary)
+        .fix("shorten hostname or subdomain, or unset setHostnameAsFQDN"))
 }
 
 /// `address` is `None` for a pod on the host's network, which gets the host's entries.
@@ -168,6 +183,12 @@ mod tests {
                 .for_pod(&pod(json!({"dnsPolicy": "None", "dnsConfig": config}))),
             "nameserver 10.0.0.3\noptions ndots:2\n"
         );
+    }
+
+    #[test]
+    fn a_full_name_that_the_kernel_would_refuse_is_explained() {
+        let pod = pod(json!({"subdomain": "s".repeat(35), "setHostnameAsFQDN": true}));
+        assert!(check_hostname(&pod).unwrap_err().fix.unwrap().contains("setHostnameAsFQDN"));
     }
 
     #[test]

@@ -22,6 +22,7 @@ pub fn namespaces(pod: &Desired) -> Vec<Namespace> {
 
 /// Can be repeated after a failure or a crash.
 pub async fn create(pod: PodContext) -> Result<(), Fault> {
+    names::check_hostname(&pod.desired)?;
     let (here, Isolation { ids, .. }) = (pod.clone(), Isolation::settle(&pod).await?);
     blocking(move || {
         let cgroup = here.cgroup();

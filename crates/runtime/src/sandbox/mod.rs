@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use berth_state::{Lock, Record};
 use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags};
 use rustix::io::Errno;
-use rustix::mount::UnmountFlags;
+use rustix::mount::{MountPropagationFlags, UnmountFlags};
 use rustix::thread::UnshareFlags;
 
 use self::init::Init;
@@ -172,16 +172,20 @@ fn on_a_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Resu
 pub fn is_mount(path: &Path) -> bool {
     let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::STATX_DONT_SYNC;
     rustix::fs::statx(CWD, path, flags, StatxFlags::empty())
-        .is_ok_and(|found| found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
+        // A FUSE mount whose server has died cannot even be looked at.
+        .map_or_else(
+            |error| matches!(error, Errno::NOTCONN | Errno::STALE),
+            |found| found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT),
+        )
 }
 
 /// Detaches all that is mounted at `path`. Succeeds if nothing is.
 pub fn unmount(path: &Path) -> io::Result<()> {
-    loop {
-        match rustix::mount::unmount(path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW) {
-            Ok(()) => {}
-            Err(Errno::INVAL | Errno::NOENT) => return Ok(()),
-            Err(error) => return Err(error.into()),
-        }
+    while is_mount(path) {
+        // A bind of a shared mount is its peer, and would take the original's submounts with it.
+        let alone = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
+        rustix::mount::mount_change(path, alone)?;
+        rustix::mount::unmount(path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW)?;
     }
+    Ok(())
 }
