@@ -16,17 +16,18 @@ use serde_json::{Value, json};
 use tokio::io::AsyncReadExt;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::case::{Case, NodeKind, Step};
+use super::case::{Case, Step};
 use super::cluster::{Cluster, Object};
 use super::{pattern, shorthand};
+
+/// How long one step may take. A node may need over a minute to look at a pod's volumes again.
+const PATIENCE: Duration = Duration::from_mins(3);
 
 struct Trial<'a> {
     cluster: &'a Cluster,
     namespace: String,
     pods: Api<Pod>,
     variables: BTreeMap<String, String>,
-    /// How long one step may take.
-    patience: Duration,
 }
 
 pub async fn run(cluster: &Cluster, case: &Case) -> Result<()> {
@@ -58,11 +59,6 @@ impl<'a> Trial<'a> {
             pods: Api::namespaced(cluster.client.clone(), &namespace),
             namespace,
             variables: variables.map(|(name, value)| (name.into(), value)).into(),
-            patience: match cluster.node_kind {
-                NodeKind::Berth => berth_rig::PATIENCE,
-                // The kubelet may take 90 s to look at a pod's volumes again.
-                NodeKind::Stock => berth_rig::PATIENCE * 3,
-            },
         };
         // The API server refuses pods until a controller has made this.
         trial.await_match("serviceaccount/default", &json!({})).await?;
@@ -134,7 +130,7 @@ impl<'a> Trial<'a> {
             Step::Shell { shell, output, status } => {
                 let folder = tempfile::tempdir()?;
                 let mut shell = self.cluster.shell(&self.namespace, folder.path(), &shell)?;
-                let ended = timeout(self.patience, shell.output()).await??;
+                let ended = timeout(PATIENCE, shell.output()).await??;
                 let printed = String::from_utf8_lossy(&ended.stdout);
                 ensure!(ended.status.code() == Some(status), "{}: {printed}", ended.status);
                 output.map_or(Ok(()), |expected| pattern::check_output(&expected, &printed))?;
@@ -166,7 +162,7 @@ impl<'a> Trial<'a> {
     async fn await_match(&self, object: &str, expected: &Value) -> Result<Value> {
         let Object { api, name, .. } = self.object(object)?;
         let mut versions = pin!(watch_object(api, &name).default_backoff());
-        let deadline = Instant::now() + self.patience;
+        let deadline = Instant::now() + PATIENCE;
         let mut last = anyhow!("the API server did not answer");
         while let Ok(Some(version)) = timeout_at(deadline, versions.next()).await {
             let checked = version.map_err(Into::into).and_then(|found| {
@@ -185,8 +181,8 @@ impl<'a> Trial<'a> {
     async fn retry(&self, attempt: impl AsyncFn() -> Result<()>) -> Result<()> {
         let began = Instant::now();
         loop {
-            match timeout(self.patience, attempt()).await? {
-                Err(_) if began.elapsed() < self.patience => {}
+            match timeout(PATIENCE, attempt()).await? {
+                Err(_) if began.elapsed() < PATIENCE => {}
                 outcome => return outcome,
             }
             sleep((began.elapsed() / 5).clamp(Duration::from_millis(200), Duration::from_secs(2)))
