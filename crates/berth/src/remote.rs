@@ -1,6 +1,7 @@
 //! Which cluster a command is for, if any, and applying manifests to it.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::Context as _;
 use berth_manifest::Document;
@@ -121,6 +122,29 @@ fn refusal(document: &Document, error: kube::Error) -> anyhow::Error {
     }
 }
 
+/// The kinds that another object cannot be admitted without.
+const PREREQUISITES: [&str; 4] = ["Namespace", "ServiceAccount", "PriorityClass", "RuntimeClass"];
+
+/// A kind that was defined a moment ago takes a moment more to be served.
+async fn place_when_served(client: &Client, document: &Document) -> anyhow::Result<Placed> {
+    for _ in 0..50 {
+        match place(client, document).await {
+            Err(error) if is_unknown_kind(&error) => {
+                tokio::time::sleep(Duration::from_millis(100)).await
+            }
+            placed => return placed,
+        }
+    }
+    place(client, document).await
+}
+
+fn is_unknown_kind(error: &anyhow::Error) -> bool {
+    match error.downcast_ref() {
+        Some(kube::Error::Api(status)) => status.code == 404,
+        other => matches!(other, Some(kube::Error::Discovery(_))),
+    }
+}
+
 /// Tries every object first, so that a mistake in the last does not leave the others applied.
 pub async fn apply(client: &Client, documents: &[Document]) -> anyhow::Result<()> {
     let params = PatchParams::apply("berth").force().validation_strict();
@@ -128,19 +152,18 @@ pub async fn apply(client: &Client, documents: &[Document]) -> anyhow::Result<()
     for document in documents {
         // Its kind or its namespace may be one that these very files make.
         let Placed { api, object, .. } = match place(client, document).await {
-            Err(error) if !error.is::<Usage>() && brings("CustomResourceDefinition") => continue,
+            Err(error) if is_unknown_kind(&error) && brings("CustomResourceDefinition") => continue,
             placed => placed?,
         };
         match api.patch(&object.name_any(), &params.clone().dry_run(), &Patch::Apply(&object)).await
         {
             Err(kube::Error::Api(status))
-                if matches!(status.code, 403 | 404)
-                    && (brings("Namespace") || brings("ServiceAccount")) => {}
+                if matches!(status.code, 403 | 404) && PREREQUISITES.into_iter().any(brings) => {}
             tried => drop(tried.map_err(|error| refusal(document, error))?),
         }
     }
     for document in documents {
-        let Placed { api, object, label } = place(client, document).await?;
+        let Placed { api, object, label } = place_when_served(client, document).await?;
         api.patch(&object.name_any(), &params, &Patch::Apply(&object))
             .await
             .map_err(|error| refusal(document, error))?;
@@ -158,7 +181,11 @@ pub async fn delete(
     let params = DeleteParams { grace_period_seconds: grace, ..DeleteParams::background() };
     let mut all_found = true;
     for document in documents {
-        let Placed { api, object, label } = place(client, document).await?;
+        let Placed { api, object, label } = match place(client, document).await {
+            // It went with its definition.
+            Err(error) if is_unknown_kind(&error) => continue,
+            placed => placed?,
+        };
         match api.delete(&object.name_any(), &params).await {
             Ok(_) => println!("{label} deleted"),
             Err(kube::Error::Api(status)) if status.code == 404 => {

@@ -70,7 +70,7 @@ pub fn status(pod: &Pod) -> String {
     reasons().find(|&reason| reason != "Completed").or(completed).unwrap_or(phase(pod)).into()
 }
 
-fn is_sidecar(pod: &Pod, name: &str) -> bool {
+pub fn is_sidecar(pod: &Pod, name: &str) -> bool {
     let mut init = pod.spec.iter().flat_map(|spec| spec.init_containers.iter().flatten());
     init.any(|each| each.name == name && each.restart_policy.is_some())
 }

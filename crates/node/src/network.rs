@@ -34,20 +34,42 @@ impl PodNetwork {
         }
     }
 
-    /// Brings the network up on `range`, unless it is up already.
+    /// Brings the network up on `range`, unless it is up there already.
     pub async fn open(&self, range: Ipv4Net) -> Result<Arc<Vpc>, Fault> {
-        if let Ok(vpc) = self.vpc() {
+        let range = range.trunc();
+        if let Some(vpc) = self.vpc().ok().filter(|vpc| vpc.pod_range() == range) {
             return Ok(vpc);
         }
-        let vpc =
-            async { Vpc::open(&Namespace::current()?, &self.tag, range).await }.await.map(Arc::new);
-        if vpc.is_ok() {
-            let mut addresses = Addresses::new(range);
-            self.leases.borrow().values().for_each(|&address| addresses.reserve(address));
-            *self.addresses() = Some(addresses);
-        }
+        let vpc = self.move_to(range).await.map(Arc::new);
         _ = self.vpc.send_replace(vpc.clone());
         vpc
+    }
+
+    /// A Node that is deleted and registered again is given another range, and its old one may by
+    /// now be another node's.
+    async fn move_to(&self, range: Ipv4Net) -> Result<Vpc, Fault> {
+        let stray = self
+            .leases
+            .borrow()
+            .iter()
+            .find(|(_, address)| !range.contains(*address))
+            .map(|(pod, address)| format!("{pod} has {address}"));
+        if let Some(stray) = stray {
+            let summary =
+                format!("the node's pod range is now {range}, and some pods are outside it");
+            return Err(Fault::new(Code::AddressRangeCollides, summary)
+                .evidence(stray)
+                .fix("delete those pods"));
+        }
+        let host = Namespace::current()?;
+        if self.addresses().as_ref().is_some_and(|old| old.range() != range) {
+            Vpc::remove(&host, &self.tag).await?;
+        }
+        let vpc = Vpc::open(&host, &self.tag, range).await?;
+        let mut addresses = Addresses::new(range);
+        self.leases.borrow().values().for_each(|&address| addresses.reserve(address));
+        *self.addresses() = Some(addresses);
+        Ok(vpc)
     }
 
     pub fn vpc(&self) -> Result<Arc<Vpc>, Fault> {

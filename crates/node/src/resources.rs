@@ -133,6 +133,9 @@ pub enum Qos {
 }
 
 impl Qos {
+    /// The first holds the others' cgroups.
+    pub const ALL: [Self; 3] = [Self::Guaranteed, Self::Burstable, Self::BestEffort];
+
     pub fn of(pod: &Desired) -> Self {
         let own =
             pod.spec().resources.as_ref().filter(|own| **own != ResourceRequirements::default());
@@ -177,7 +180,7 @@ impl Qos {
     }
 
     pub fn create_cgroups(node: &Cgroup) -> io::Result<()> {
-        for class in [Self::Guaranteed, Self::Burstable, Self::BestEffort] {
+        for class in Self::ALL {
             class.cgroup(node).create_branch()?;
         }
         Self::BestEffort.weigh(node, 0)

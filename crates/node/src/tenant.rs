@@ -141,6 +141,12 @@ impl Tenant {
 
     fn start(self: &Arc<Self>, key: PodKey, desired: Desired) {
         let recovered = self.node.pods.recovered().remove(&key);
+        // Only a finalizer keeps such a pod, and this node has already said its last word on it.
+        let is_over = desired.is_settled()
+            && desired.deletion.is_some_and(|deletion| deletion.grace.is_zero());
+        if is_over && recovered.is_none() {
+            return;
+        }
         let refusal = self.refuse(&key, &desired).filter(|_| recovered.is_none());
         let observed = recovered
             .unwrap_or_else(|| Observed::new(key.clone(), &desired, jiff::Timestamp::now()));

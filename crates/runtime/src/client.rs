@@ -26,6 +26,7 @@ impl Runtime {
     /// Takes charge of the containers under `folder`, starting or upgrading their keeper.
     pub async fn open(folder: &Path, keeper_cgroup: Cgroup) -> Result<Self, Fault> {
         let runtime = Self { folder: folder.into(), keeper_cgroup: Some(keeper_cgroup.into()) };
+        keeper::allow_all_descriptors().map_err(|error| runtime.unreachable(&error))?;
         runtime.match_keeper().await.map_err(|error| runtime.unreachable(&error))?;
         Ok(runtime)
     }

@@ -11,7 +11,7 @@ use std::process::Command;
 use std::ptr;
 
 use rustix::mount::{MountAttrFlags, MountPropagationFlags};
-use rustix::process::Pid;
+use rustix::process::{Pid, Signal};
 use rustix::thread::UnshareFlags;
 use tokio::io::unix::AsyncFd;
 
@@ -49,6 +49,15 @@ pub fn close_on_exec(first: RawFd) -> io::Result<()> {
         libc::syscall(libc::SYS_close_range, first, u32::MAX, libc::CLOSE_RANGE_CLOEXEC)
     })
     .map(drop)
+}
+
+/// The signal of that number, real-time ones included. SIGTERM if there is none.
+pub fn signal_numbered(number: i32) -> Signal {
+    match number {
+        // SAFETY: it is a valid signal, and not one of the two that the C library keeps.
+        1..=31 | 34..=64 => unsafe { Signal::from_raw_unchecked(number) },
+        _ => Signal::TERM,
+    }
 }
 
 /// Has tokio watch `fd`.

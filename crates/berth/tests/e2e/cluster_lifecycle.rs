@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
-use berth_rig::{eventually, images, require, run, scratch, sealed, sh};
+use berth_rig::{eventually, images, run, scratch, sealed, sh};
 
 use crate::download::{cache, failure};
 use crate::footprint::{assert_leaves, footprint};

@@ -123,7 +123,16 @@ fn a_node_joins_a_foreign_control_plane() {
             kube.get("pod/own")["status"]["containerStatuses"],
             own["status"]["containerStatuses"]
         );
+
+        // The node registers again, and moves to a new range once the old one's pods are gone.
+        kube.run("delete node worker");
+        kube.await_field("node/worker", "/metadata/name", "worker");
+        kube.run(r#"patch node worker -p {"spec":{"podCIDR":"10.244.8.0/24"}}"#);
+        await_ready("AddressRangeCollides");
         kube.run("delete pod own");
+        kube.apply(bound("moved", json!({"tolerations": [{"operator": "Exists"}]})));
+        let moved = kube.await_field("pod/moved", "/status/phase", "Running");
+        assert!(moved["status"]["podIP"].as_str().unwrap().starts_with("10.244.8."));
         stop(node);
     });
 }

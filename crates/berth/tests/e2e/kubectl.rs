@@ -181,6 +181,18 @@ fn check_berths_own_commands(host: &Host) {
             .filter(|log| log == "mine\n")
             .ok_or(String::new())
     });
+    let version = json!({"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object"}}});
+    let definition = json!({"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition", "metadata": {"name": "boats.dock.test"},
+        "spec": {"group": "dock.test", "scope": "Cluster", "names": {"plural": "boats", "kind": "Boat"}, "versions": [version]}});
+    let both = format!(
+        "{definition}\n{}",
+        json!({"apiVersion": "dock.test/v1", "kind": "Boat", "metadata": {"name": "one"}})
+    );
+    assert!(
+        succeeded(feed(&mut berth(&["apply", "-f", "-"]), &both))
+            .ends_with("boat.dock.test/one applied\n")
+    );
+    succeeded(feed(&mut berth(&["delete", "--ignore-not-found", "-f", "-"]), &both));
     assert!(run(&mut berth(&["get", "nodes"])).contains("dev-node-0   Ready"));
     assert_eq!(succeeded(feed(&mut berth(&["delete", "-f", "-"]), &manifest)), "pod/own deleted\n");
 }

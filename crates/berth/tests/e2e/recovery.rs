@@ -121,6 +121,8 @@ fn a_daemon_killed_in_a_burst_starts_each_pod_once() {
             names.iter().map(|name| pod(name, "echo once; sleep 600", json!({})).to_string()),
         )
         .join("\n");
+        // Fewer descriptors than the daemon needs, unless it raises the limit itself.
+        sh(&format!("prlimit --pid {} --nofile=32:", std::process::id()));
         host.apply(&pods);
         kill(DAEMON);
         host.await_running(&names[0]);

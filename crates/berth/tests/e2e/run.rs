@@ -5,11 +5,12 @@ use std::io::{BufRead, BufReader, Read};
 use std::os::unix::process::CommandExt;
 use std::process::Stdio;
 
+use berth_rig::images::BUSYBOX;
 use berth_rig::{HOST_ADDRESS, eventually, run, scratch, sealed, sh};
 use serde_json::json;
 
 use crate::footprint::{assert_leaves, footprint};
-use crate::host::{Host, feed, parts, pod, succeeded};
+use crate::host::{Host, feed, parts, pod, shell, succeeded};
 
 const HELLO: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples/hello.yaml");
 
@@ -103,7 +104,8 @@ fn a_foreground_run_succeeds_only_if_every_pod_does() {
         );
         assert_eq!(succeeded(host.run(twice)), "first\nsecond\n");
 
-        let lacking = json!({"container": {"envFrom": [{"configMapRef": {"name": "absent"}}]}});
+        let lacking = json!({"container": {"envFrom": [{"configMapRef": {"name": "absent"}}]},
+            "initContainers": [{"name": "proxy", "image": BUSYBOX, "restartPolicy": "Always", "command": shell("sleep 600")}]});
         let (status, _, stderr) = parts(host.run(pod("held", "true", lacking)));
         assert_eq!(status, 1);
         assert!(

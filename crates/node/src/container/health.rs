@@ -60,8 +60,12 @@ pub async fn check_health(pod: PodContext, name: String, run: Run, tell: impl Fn
         tell(health);
     }
     if let Some(probe) = container.startup_probe.as_ref().filter(|_| health == Health::Starting) {
-        if !prober("Startup", probe).hurried().settle().await {
-            return failed("startup probe", probe.termination_grace_period_seconds);
+        let mut prober = prober("Startup", probe).hurried();
+        tokio::select! {
+            () = stopping(&pod, &name) => return,
+            passed = prober.settle() => if !passed {
+                return failed("startup probe", probe.termination_grace_period_seconds);
+            }
         }
         health = after_startup(container);
         tell(health);
@@ -69,8 +73,12 @@ pub async fn check_health(pod: PodContext, name: String, run: Run, tell: impl Fn
     let liveness = async {
         let Some(probe) = &container.liveness_probe else { return };
         let mut prober = prober("Liveness", probe);
-        while prober.settle().await {}
-        failed("liveness probe", probe.termination_grace_period_seconds);
+        tokio::select! {
+            () = stopping(&pod, &name) => {}
+            () = async { while prober.settle().await {} } => {
+                failed("liveness probe", probe.termination_grace_period_seconds);
+            }
+        }
     };
     let readiness = async {
         let Some(probe) = &container.readiness_probe else { return };
@@ -83,6 +91,13 @@ pub async fn check_health(pod: PodContext, name: String, run: Run, tell: impl Fn
         }
     };
     tokio::join!(liveness, readiness);
+}
+
+/// Ends when the container is asked to stop. One that closes its port to drain has not failed.
+async fn stopping(pod: &PodContext, name: &str) {
+    let Some(mut entry) = pod.node().pods.get(&pod.key) else { return };
+    let is_stopping = |run: &Run| run.stop.is_some();
+    _ = entry.observed.wait_for(|pod| pod.container(name).running().is_some_and(is_stopping)).await;
 }
 
 struct Prober<'a> {

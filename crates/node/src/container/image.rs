@@ -8,7 +8,6 @@ use std::time::Instant;
 use berth_fault::{Code, Fault, OrFault};
 use berth_image::{Image, Keychain, PullOptions, Reference, Registries, Store};
 use berth_network::Namespace;
-use rustix::process::Signal;
 
 use crate::blocking;
 use crate::key::TenantName;
@@ -171,23 +170,4 @@ impl Images {
         std::thread::Builder::new().spawn(work).or_fault(Code::RegistryUnreachable, not_begun)?;
         answered.await.or_fault(Code::RegistryUnreachable, not_begun)?
     }
-}
-
-/// The image's `STOPSIGNAL`, by name or number.
-pub fn stop_signal(image: &Image) -> Signal {
-    const NAMED: [(&str, Signal); 9] = [
-        ("HUP", Signal::HUP),
-        ("INT", Signal::INT),
-        ("QUIT", Signal::QUIT),
-        ("ABRT", Signal::ABORT),
-        ("KILL", Signal::KILL),
-        ("USR1", Signal::USR1),
-        ("USR2", Signal::USR2),
-        ("WINCH", Signal::WINCH),
-        ("PWR", Signal::POWER),
-    ];
-    let name = image.config.stop_signal().as_deref().unwrap_or_default().to_uppercase();
-    let name = name.trim_start_matches("SIG");
-    let named = NAMED.iter().find(|(known, _)| *known == name).map(|&(_, signal)| signal);
-    named.or_else(|| Signal::from_named_raw(name.parse().ok()?)).unwrap_or(Signal::TERM)
 }

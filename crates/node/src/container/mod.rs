@@ -10,6 +10,7 @@ mod image_files;
 mod mounts;
 mod privileges;
 mod seccomp;
+mod signal;
 mod spec;
 mod user;
 
@@ -21,7 +22,6 @@ use std::path::Path;
 use berth_fault::{Code, Fault, OrFault};
 use berth_runtime::log::{Reader, Selection};
 use berth_runtime::{Bundle, Exit, Input, Started};
-use rustix::process::Signal;
 
 pub use self::health::check_health;
 pub use self::image::Images;
@@ -106,7 +106,7 @@ pub async fn prepare(
         image_id: image.repo_digest.clone().unwrap_or_else(|| image.id.to_string()),
         user: Some(user.status()),
         resources: member.spec.resources.clone(),
-        stop_signal: image::stop_signal(&image).as_raw(),
+        stop_signal: signal::number(image.config.stop_signal().as_deref()),
         health: health::at_launch(&member.spec),
         ..Run::new(member.image())
     };
@@ -224,8 +224,8 @@ fn read_log_tail(log: &Path) -> Option<String> {
     text(&tail)
 }
 
-/// Runs the preStop hook, then asks the container to stop. The planner sees to the deadline.
-pub async fn stop(pod: PodContext, name: String, run: Run) {
+/// Tells that the container is being stopped, and runs its preStop hook.
+pub async fn before_stop(pod: PodContext, name: String, run: Run) {
     let member = pod.desired.member(&name);
     let message = match run.superseded {
         true => format!("Container {name} definition changed, will be restarted"),
@@ -245,9 +245,6 @@ pub async fn stop(pod: PodContext, name: String, run: Run) {
                 Event::warning("FailedPreStopHook", format!("PreStopHook failed: {why}")),
             );
         }
-    }
-    if let Some(started) = run.started {
-        started.process.signal(Signal::from_named_raw(run.stop_signal).unwrap_or(Signal::TERM));
     }
 }
 

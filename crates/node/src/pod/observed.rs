@@ -165,7 +165,7 @@ pub struct Run {
 }
 
 /// How far a running container has come.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Health {
     /// Its postStart hook has not returned.
@@ -181,7 +181,17 @@ pub enum Health {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stop {
     pub deadline: Timestamp,
-    pub killed: bool,
+    pub stage: StopStage,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StopStage {
+    /// Its preStop hook runs.
+    Hooking,
+    Hooked,
+    Signalled(Timestamp),
+    Killed,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -228,7 +238,7 @@ impl Observed {
             address: None,
             initialized: false,
             ending: None,
-            verdict: None,
+            verdict: desired.is_settled().then_some(Verdict::Settled),
             containers: known.flatten().flatten().filter_map(recall).collect(),
             sandbox_work: Work::default(),
             volumes: Volumes::default(),
@@ -414,7 +424,7 @@ impl Run {
     }
 
     pub fn has_started(&self) -> bool {
-        self.ended.is_none() && self.health > Health::Starting
+        self.ended.is_none() && matches!(self.health, Health::Unready | Health::Ready)
     }
 }
 

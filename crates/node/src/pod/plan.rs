@@ -3,7 +3,9 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::observed::{Container, Health, Observed, Remains, Run, Sandbox, Verdict, Work};
+use super::observed::{
+    Container, Health, Observed, Remains, Run, Sandbox, Stop, StopStage, Verdict, Work,
+};
 use super::{Desired, Member, Role, resize};
 
 /// Even a forced deletion gives a container this long, as the kubelet does.
@@ -26,11 +28,12 @@ pub enum Step {
     Resize,
     /// Stop the container so that it can run again as its spec now is.
     Supersede(String),
-    /// Run its preStop hook and signal it; or, if that is done, bring its deadline forward.
+    /// Run its preStop hook; or, if its stop has begun, bring the deadline forward.
     Stop {
         container: String,
         deadline: Timestamp,
     },
+    Signal(String),
     Kill(String),
     /// Remove the cgroup and root of a run that has ended.
     Collect(String),
@@ -142,11 +145,20 @@ impl Planner<'_> {
                 Some(Run { ended: Some(_), remains: Remains::Present, .. }) => {
                     self.push(Step::Collect(name.clone()))
                 }
-                Some(Run { ended: None, stop: Some(stop), .. })
-                    if !stop.killed && self.reached(stop.deadline) =>
+                Some(Run { ended: None, stop: Some(Stop { deadline, stage }), .. }) => match *stage
                 {
-                    self.push(Step::Kill(name.clone()));
-                }
+                    StopStage::Hooked => self.push(Step::Signal(name.clone())),
+                    // A hook that takes all the time is given up, and the container still gets its signal.
+                    StopStage::Hooking if self.reached(*deadline) => {
+                        self.push(Step::Signal(name.clone()))
+                    }
+                    StopStage::Signalled(at)
+                        if self.reached((at + SHORTEST_GRACE).max(*deadline)) =>
+                    {
+                        self.push(Step::Kill(name.clone()));
+                    }
+                    _ => {}
+                },
                 _ => {}
             }
         }
@@ -288,7 +300,7 @@ impl Planner<'_> {
     fn stop(&mut self, name: &str, since: Timestamp, grace: SignedDuration) {
         let deadline = since + grace.clamp(SHORTEST_GRACE, LONGEST_PERIOD);
         let Some(run) = self.observed.container(name).running() else { return };
-        if run.stop.is_none_or(|stop| !stop.killed && deadline < stop.deadline) {
+        if run.stop.is_none_or(|stop| deadline < stop.deadline) {
             self.push(Step::Stop { container: name.into(), deadline });
         }
     }
@@ -313,15 +325,11 @@ impl Planner<'_> {
         // Sidecars outlast the others, and go in reverse order, unless the time is up.
         for member in desired.with_role(Role::Sidecar).rev() {
             let container = observed.container(member.name());
-            let Some(run) = container.running() else { continue };
+            if container.running().is_none() {
+                continue;
+            }
             if turn || self.reached(since + grace.min(LONGEST_PERIOD)) {
-                let late =
-                    run.stop.is_none() && self.now.duration_since(since) + SHORTEST_GRACE > grace;
-                match (late, run.stop) {
-                    (true, _) => self.stop(member.name(), self.now, SHORTEST_GRACE),
-                    (_, Some(stop)) if stop.deadline <= self.now + SHORTEST_GRACE => {}
-                    _ => self.stop(member.name(), since, grace),
-                }
+                self.stop(member.name(), since, grace);
             }
             turn = false;
         }

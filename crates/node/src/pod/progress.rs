@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use super::observed::{Container, Hindrance, Observed, Remains, Run, Sandbox, Stop};
+use super::observed::{Container, Hindrance, Observed, Remains, Run, Sandbox, Stop, StopStage};
 use super::plan::Step;
 use super::{Desired, Role};
 use crate::resources::Allowance;
@@ -16,11 +16,11 @@ impl Observed {
         match step {
             Step::Supersede(name) => on_run(name, &|run| run.superseded = true),
             Step::Stop { container, deadline } => on_run(container, &|run| {
-                run.stop = Some(Stop { deadline: *deadline, killed: false })
+                let stage = run.stop.map_or(StopStage::Hooking, |stop| stop.stage);
+                run.stop = Some(Stop { deadline: *deadline, stage });
             }),
-            Step::Kill(name) => {
-                on_run(name, &|run| run.stop.iter_mut().for_each(|stop| stop.killed = true))
-            }
+            Step::Signal(name) => on_run(name, &|run| run.stop_reached(StopStage::Signalled(now))),
+            Step::Kill(name) => on_run(name, &|run| run.stop_reached(StopStage::Killed)),
             Step::Collect(name) => on_run(name, &|run| run.remains = Remains::Going),
             Step::CreateSandbox => {
                 (self.sandbox, self.sandbox_work.busy, self.initialized) =
@@ -96,6 +96,19 @@ impl Container {
         run.stop = None;
         if run.remains == Remains::Going {
             run.remains = Remains::Present;
+        }
+    }
+}
+
+impl Run {
+    fn stop_reached(&mut self, stage: StopStage) {
+        self.stop.iter_mut().for_each(|stop| stop.stage = stage);
+    }
+
+    /// Its preStop hook has returned, which counts only if the hook has not been given up.
+    pub(super) fn hook_returned(&mut self) {
+        if self.stop.is_some_and(|stop| stop.stage == StopStage::Hooking) {
+            self.stop_reached(StopStage::Hooked);
         }
     }
 }

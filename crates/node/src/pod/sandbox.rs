@@ -12,7 +12,7 @@ use rustix::mount::MountFlags;
 use super::names::{self, Resolver};
 use super::{Desired, Isolation, PodContext, sysctls};
 use crate::blocking;
-use crate::resources::Allowance;
+use crate::resources::{Allowance, Qos};
 
 /// Which of the network, UTS and IPC namespaces the pod has for itself.
 pub fn namespaces(pod: &Desired) -> Vec<Namespace> {
@@ -94,9 +94,9 @@ pub async fn remove(pod: PodContext) -> Result<(), Fault> {
         _ => Ok(()),
     };
     let removed = blocking(move || {
-        let cgroup = pod
-            .cgroup()
-            .destroy()
+        // In every class, since a pod whose record was lost has no known one.
+        let cgroup = (Qos::ALL.iter())
+            .try_for_each(|class| class.pod_cgroup(&pod.node().cgroup, &pod.key).destroy())
             .or_fault(Code::CgroupUnusable, || "cannot remove the pod's cgroup");
         let files = pod
             .folder

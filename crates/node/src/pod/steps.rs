@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use rustix::process::Signal;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::observed::{Ended, Health, Hindrance, Remains, Sandbox, Verdict, Work};
+use super::observed::{Ended, Health, Hindrance, Remains, Run, Sandbox, StopStage, Verdict, Work};
 use super::plan::Step;
 use super::worker::Worker;
 use super::{Desired, resize, sandbox};
@@ -43,6 +43,7 @@ pub enum Outcome {
     Prepared(String, Result<Box<Prepared>, Hindrance>),
     Launched(String, Result<Started, Fault>),
     Health(ContainerId, Health),
+    Hooked(ContainerId),
     Exited(String, Ended),
     Collected(ContainerId),
     Resized(Result<Arc<Desired>, Fault>),
@@ -117,8 +118,17 @@ impl Worker {
             Step::Stop { container: name, .. } => {
                 let slot = Slot::Stop(name.clone());
                 let run = self.observed.container(&name).running()?.clone();
-                (!self.tasks.contains_key(&slot))
-                    .then(|| Job::silent(container::stop(pod, name, run)).held_in(slot))
+                let is_new =
+                    run.stop?.stage == StopStage::Hooking && !self.tasks.contains_key(&slot);
+                let id = run.id.clone();
+                let hook = container::before_stop(pod, name, run).map(|()| Outcome::Hooked(id));
+                is_new.then(|| Job::new(hook).held_in(slot))
+            }
+            Step::Signal(name) => {
+                self.tasks.remove(&Slot::Stop(name.clone()));
+                let run = self.observed.container(&name).running()?;
+                run.started?.process.signal(berth_runtime::signal_numbered(run.stop_signal));
+                None
             }
             Step::Resize => {
                 let desired = self.desired.clone();
@@ -255,6 +265,7 @@ impl Worker {
                     run.health = health;
                 }
             }
+            Outcome::Hooked(id) => observed.run_mut(&id).into_iter().for_each(Run::hook_returned),
             Outcome::Exited(name, ended) => {
                 self.tasks.remove(&Slot::Health(name.clone()));
                 self.tasks.remove(&Slot::Stop(name.clone()));

@@ -147,6 +147,12 @@ impl Worker {
 
     /// Picks up where an earlier daemon left off. Does nothing for a new pod.
     async fn adopt(&mut self) {
+        // A folder with no record in it: whatever the pod had may still be there.
+        if self.folder.path().exists()
+            && Observed::load(&self.folder.record()).ok().flatten().is_none()
+        {
+            self.observed.sandbox = Sandbox::Partial;
+        }
         if self.observed.sandbox == Sandbox::Ready
             && !self.folder.namespaces().holds(&sandbox::namespaces(&self.desired))
         {

@@ -22,7 +22,7 @@ use rustix::process::{WaitOptions, WaitStatus};
 use self::container::Container;
 use self::launching::{Launching, Outcome, Purpose};
 use self::poller::{Key, Poller, Token, Watched};
-pub(crate) use self::program::{LOG, command, guarded_executable};
+pub(crate) use self::program::{LOG, allow_all_descriptors, command, guarded_executable};
 use crate::bundle::{Folder, Run};
 use crate::protocol::{self, Build, Reply, Request};
 use crate::sys::{self, OneThread};

@@ -84,9 +84,14 @@ pub fn settle() -> io::Result<HashMap<ContainerId, OwnedFd>> {
     // A container that runc or crun starts becomes our child when they exit.
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     rustix::thread::set_name(c"berth-keeper")?;
-    let files = rustix::process::getrlimit(Resource::Nofile);
-    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
+    allow_all_descriptors()?;
     Ok(inputs)
+}
+
+/// The keeper and the daemon both hold some for each container, and the usual 1,024 is too few.
+pub fn allow_all_descriptors() -> io::Result<()> {
+    let files = rustix::process::getrlimit(Resource::Nofile);
+    Ok(rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?)
 }
 
 /// Closes standard output, for which the daemon is waiting.

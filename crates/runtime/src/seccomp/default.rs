@@ -5,7 +5,7 @@ use oci_spec::runtime::{Capability, LinuxSeccomp};
 use serde_json::{Value, json};
 
 /// What any container may call, by subject.
-const ALLOWED: [&str; 10] = [
+const ALLOWED: [&str; 11] = [
     // Files and folders
     "access cachestat chdir chmod chown close close_range copy_file_range creat dup dup2 dup3 \
     faccessat faccessat2 fadvise64 fallocate fchdir fchmod fchmodat fchmodat2 fchown fchownat \
@@ -54,6 +54,8 @@ const ALLOWED: [&str; 10] = [
     // Queues, semaphores and shared memory
     "mq_getsetattr mq_notify mq_open mq_timedreceive mq_timedsend mq_unlink msgctl msgget msgrcv \
     msgsnd semctl semget semop semtimedop shmat shmctl shmdt shmget",
+    // Security modules
+    "lsm_get_self_attr lsm_list_modules lsm_set_self_attr",
 ];
 
 /// What a capability adds.
@@ -64,7 +66,7 @@ const WITH_CAPABILITY: [(Capability, &str); 14] = [
     (
         Capability::SysAdmin,
         "bpf clone clone3 fanotify_init fsconfig fsmount fsopen fspick lookup_dcookie \
-        lsm_get_self_attr lsm_list_modules lsm_set_self_attr mount mount_setattr move_mount \
+        mount mount_setattr move_mount \
         open_tree perf_event_open quotactl quotactl_fd setdomainname sethostname setns syslog \
         umount2 unshare",
     ),
@@ -98,9 +100,11 @@ pub fn default_profile(capabilities: &[Capability]) -> LinuxSeccomp {
     let names: Vec<&str> = lists.flat_map(str::split_whitespace).collect();
     let mut rules = vec![
         json!({"names": names, "action": "SCMP_ACT_ALLOW"}),
-        // No namespace confines a VM socket.
-        allow_if("socket", "SCMP_CMP_NE", libc::AF_VSOCK.cast_unsigned()),
+        // Every family but two: the kernel's ciphers (38), and VM sockets (40), which no
+        // namespace confines.
+        allow_if("socket", "SCMP_CMP_LT", libc::AF_ALG.cast_unsigned()),
     ];
+    rules.extend([39, 41, 42, 43, 44, 45].map(|family| allow_if("socket", "SCMP_CMP_EQ", family)));
     rules.extend(PERSONALITIES.map(|each| allow_if("personality", "SCMP_CMP_EQ", each)));
     if !capabilities.contains(&Capability::SysAdmin) {
         rules.push(allow_if("clone", "SCMP_CMP_MASKED_EQ", NEW_NAMESPACES.cast_unsigned()));

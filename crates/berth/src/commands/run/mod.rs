@@ -6,6 +6,7 @@ mod report;
 use std::io::IsTerminal;
 use std::path::Path;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use berth_image::{Keychain, PullOptions, Reference, Registries};
 use berth_manifest::{Object, ObjectKey};
@@ -19,6 +20,9 @@ use self::report::{Report, Standing};
 use super::apply::{self, Files};
 use crate::local::{self, Daemon};
 use crate::{Context, Usage, progress};
+
+/// How long an interrupted run waits for a reader of its output that has stalled.
+const LAST_WORDS: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -75,7 +79,7 @@ pub async fn run(args: Args, context: &Context) -> anyhow::Result<ExitCode> {
         () = interrupts.next() => apply::delete_here(keys, Some(0), context).await?,
     };
     // What the containers said as they stopped.
-    output.finish().await;
+    _ = tokio::time::timeout(LAST_WORDS, output.finish()).await;
     Ok(if succeeded? { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 

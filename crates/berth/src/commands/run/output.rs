@@ -1,14 +1,13 @@
 //! Copies the logs of a foreground run's containers to standard output, each run of each in full.
 
 use std::collections::HashMap;
-use std::io::Write;
 use std::time::Duration;
 
 use berth_fault::Code;
 use berth_node::LogOptions;
 use berth_node::source::files::Client;
 use k8s_openapi::api::core::v1::Pod;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
@@ -128,6 +127,8 @@ impl Copy {
             }
         };
         tokio::io::copy(&mut (&mut log).take(*copied), &mut tokio::io::sink()).await.ok()?;
+        // Written off this thread, so that a reader that has stalled cannot hold up Ctrl-C.
+        let mut output = tokio::io::stdout();
         loop {
             let mut line = self.prefix.clone().into_bytes();
             let length = (&mut log).take(LONGEST_LINE).read_until(b'\n', &mut line).await.ok()?;
@@ -138,8 +139,7 @@ impl Copy {
             if !self.prefix.is_empty() && !line.ends_with(b"\n") {
                 line.push(b'\n');
             }
-            let mut output = std::io::stdout().lock();
-            if output.write_all(&line).and_then(|()| output.flush()).is_err() {
+            if output.write_all(&line).await.is_err() || output.flush().await.is_err() {
                 self.closed.send_replace(true);
                 return Some(());
             }

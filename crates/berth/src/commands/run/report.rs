@@ -144,5 +144,9 @@ fn is_active(container: &ContainerStatus) -> bool {
 }
 
 fn is_stuck(pod: &Pod) -> bool {
-    summary::statuses(pod).any(is_held) && !summary::statuses(pod).any(is_active)
+    // A sidecar that has done its part only waits for the others.
+    let waits =
+        |each: &ContainerStatus| each.started == Some(true) && summary::is_sidecar(pod, &each.name);
+    summary::statuses(pod).any(is_held)
+        && !summary::statuses(pod).any(|each| is_active(each) && !waits(each))
 }

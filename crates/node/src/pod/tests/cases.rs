@@ -102,7 +102,7 @@ fn init_containers_run_in_order_and_sidecars_stop_last_in_reverse() {
     machine.exit("app", 0);
     check(&mut machine, "Running: stop b by 30, wake at 30");
     machine.pass(30);
-    check(&mut machine, "Running: kill b, stop a by 32, wake at 32");
+    check(&mut machine, "Running: kill b, stop a by 30, wake at 32");
     machine.exit("a", 0);
     check(&mut machine, "Succeeded: remove sandbox, finish");
 }
@@ -125,6 +125,39 @@ fn a_shorter_grace_period_brings_the_kill_forward() {
     check(&mut machine, "Running: stop app by 2, wake at 2");
     machine.pass(2);
     check(&mut machine, "Failed: kill app, remove sandbox, finish");
+}
+
+#[test]
+fn a_hook_that_takes_all_the_time_still_leaves_two_seconds_for_the_signal() {
+    let mut machine = Machine { hooks_hang: true, ..running(json!({})) };
+    machine.delete(30);
+    check(&mut machine, "Running: stop app by 30, wake at 30");
+    machine.pass(30);
+    assert_eq!(machine.begin_all(|_, _| {}), [Step::Signal("app".into())]);
+    machine.pass(2);
+    check(&mut machine, "Failed: kill app, remove sandbox, finish");
+}
+
+#[test]
+fn a_sidecar_that_fails_its_startup_probe_lets_nothing_past() {
+    let mut machine = Machine::new(pod(json!({"initContainers": [sidecar("proxy")]})));
+    while machine.observed.container("proxy").running().is_none() {
+        machine.begin_all(|_, _| {});
+        machine.end(0, true);
+    }
+    machine.observed.container_mut("proxy").run.as_mut().unwrap().health = Health::Failed(5);
+    check(&mut machine, "Pending: stop proxy by 5, wake at 5");
+}
+
+#[test]
+fn a_final_phase_at_the_source_stands() {
+    let mut desired = pod(json!({"restartPolicy": "Never"}));
+    let ended = json!({"name": "app", "state": {"terminated": {"exitCode": 0}}});
+    desired.pod.status =
+        serde_json::from_value(json!({"phase": "Failed", "containerStatuses": [ended]})).ok();
+    let mut machine = Machine::new(desired);
+    machine.delete(30);
+    check(&mut machine, "Failed: finish");
 }
 
 #[test]

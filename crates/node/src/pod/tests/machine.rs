@@ -22,6 +22,7 @@ pub struct Machine {
     /// The steps that have begun and not ended.
     pub pending: Vec<Step>,
     pub finished: bool,
+    pub hooks_hang: bool,
 }
 
 impl Machine {
@@ -29,7 +30,15 @@ impl Machine {
         let (key, now) =
             (PodKey::of(&TenantName::system(), &desired.pod).unwrap(), Timestamp::UNIX_EPOCH);
         let observed = Observed::new(key, &desired, now);
-        Self { desired, observed, now, wake: None, pending: Vec::new(), finished: false }
+        Self {
+            desired,
+            observed,
+            now,
+            wake: None,
+            pending: Vec::new(),
+            finished: false,
+            hooks_hang: false,
+        }
     }
 
     /// Plans until there is nothing more to begin. `check` sees each step before it begins.
@@ -68,7 +77,19 @@ impl Machine {
                 return self.pending.retain(|step| !matches!(step, Step::Prepare(_)));
             }
             Step::Finish => return self.finished = true,
-            Step::MarkInitialized | Step::Supersede(_) | Step::Stop { .. } | Step::Judge(_) => {
+            Step::Stop { container, .. } if !self.hooks_hang => {
+                return self
+                    .observed
+                    .container_mut(container)
+                    .run
+                    .iter_mut()
+                    .for_each(Run::hook_returned);
+            }
+            Step::Signal(_)
+            | Step::MarkInitialized
+            | Step::Supersede(_)
+            | Step::Stop { .. }
+            | Step::Judge(_) => {
                 return;
             }
             _ => {}

@@ -134,8 +134,8 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 1000, failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn a_pod_is_always_safe_truthful_and_deletable(pod in pods(), happenings in happenings()) {
-        let mut machine = Machine::new(pod);
+    fn a_pod_is_always_safe_truthful_and_deletable(pod in pods(), happenings in happenings(), hooks_hang: bool) {
+        let mut machine = Machine { hooks_hang, ..Machine::new(pod) };
         let (mut final_phase, mut restarts) = (None, 0);
         for happening in &happenings {
             happen(&mut machine, happening);

@@ -77,7 +77,8 @@ where
             Change::Failed(_) if lookup.is_closed() => return,
             // What was last seen serves better than nothing while the API server is away.
             Change::Failed(_)
-                if began.elapsed() < DOUBT || matches!(*lookup.borrow(), Lookup::Found(_)) =>
+                if began.elapsed() < DOUBT
+                    || matches!(*lookup.borrow(), Lookup::Found(_) | Lookup::Missing) =>
             {
                 continue;
             }

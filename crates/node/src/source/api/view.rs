@@ -70,7 +70,10 @@ pub async fn follow_ranges(source: &ApiSource, tenant: &Tenant) {
         let seen = tokio::select! {
             Some(change) = nodes.next() => of_pods.apply(change, |node| ipv4(node.spec.and_then(|spec| spec.pod_cidrs))),
             Some(change) = services.next() => of_services.apply(change, |range| ipv4(range.spec.and_then(|spec| spec.cidrs))),
-            _ = network.changed() => Ok(()),
+            _ = network.changed() => {
+                applied = None;
+                Ok(())
+            }
         };
         match seen {
             Err(fault)
