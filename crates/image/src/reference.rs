@@ -84,15 +84,15 @@ impl Reference {
         if let Some(part) = repository.split('/').find(|part| !is_path_component(part)) {
             return Err(format!("{part:?} is not lowercase letters and digits joined by . _ or -"));
         }
-        if repository.len() > 255 {
-            return Err("the repository is longer than 255 characters".into());
-        }
         if let Some(tag) = tag.filter(|tag| !is_tag(tag)) {
             return Err(format!("the tag {tag:?} is not 1 to 128 letters, digits, _ . or -"));
         }
         let registry = canonical_host(registry);
         let official = registry == DOCKER_HUB && !repository.contains('/');
         let repository = if official { format!("library/{repository}") } else { repository.into() };
+        if repository.len() > 255 {
+            return Err("the repository is longer than 255 characters".into());
+        }
         Ok(Self { registry, repository, tag: tag.map(String::from), digest })
     }
 }
@@ -206,6 +206,7 @@ mod tests {
             ("Nginx", "\"Nginx\" is not lowercase"),
             ("a/../b", "\"..\" is not lowercase"),
             ("nginx ", "\"nginx \" is not lowercase"),
+            (&"a".repeat(250), "longer than 255"),
             ("nginx:", "the tag \"\""),
             ("nginx:${TAG}", "the tag \"${TAG}\""),
             ("nginx@sha256:abc", "64 lowercase hex digits"),
