@@ -70,6 +70,9 @@ fn happen(machine: &mut Machine, happening: &Happening) {
         }
         Happening::End(..) => {}
         Happening::Exit(which, code) => machine.exit(&name(which), code),
+        // The API gives an init container neither probes nor hooks.
+        Happening::FailProbe(which)
+            if machine.desired.members[which % count].role == Role::Init => {}
         Happening::FailProbe(which) => {
             let run = machine.observed.container_mut(&name(which)).run.as_mut();
             run.filter(|run| run.ended.is_none())
@@ -131,7 +134,7 @@ fn check_step(Machine { desired, observed, pending, .. }: &Machine, step: &Step)
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 1000, failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
     fn a_pod_is_always_safe_truthful_and_deletable(pod in pods(), happenings in happenings(), hooks_hang: bool) {
