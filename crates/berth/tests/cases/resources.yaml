@@ -27,6 +27,17 @@
       patch: {spec: {containers: [{name: main, resources: &more {limits: {memory: 96Mi}}}, {name: other, resources: *more}]}}
     - await: {main: {resources: *more, restartCount: 1, ready: true}, other: {resources: *more, restartCount: 0}}
 
+- name: a memory limit below the present use is not applied
+  main: {resources: {requests: {memory: 8Mi}, limits: {memory: 64Mi}}}
+  spec: {restartPolicy: Always}
+  await: {phase: Running}
+  steps:
+    - {exec: "head -c 25000000 /dev/zero >/dev/shm/held; echo held", output: held}
+    - {patch: {spec: {containers: [{name: main, resources: {limits: {memory: 16Mi}}}]}}, subresource: resize}
+    - await:
+        PodResizeInProgress: {reason: Error, message: ~below current usage}
+        main: {resources.limits.memory: 64Mi, restartCount: 0}
+
 - name: a resize that can never fit is infeasible
   main: {resources: {requests: {cpu: 10m}}}
   await: {phase: Running}

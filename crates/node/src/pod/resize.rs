@@ -1,6 +1,7 @@
 //! Changes the limits of a running pod in place.
 
 use berth_fault::{Code, Fault, OrFault};
+use berth_runtime::Cgroup;
 use k8s_openapi::api::core::v1::ResourceRequirements;
 
 use super::observed::{Observed, Run};
@@ -60,6 +61,8 @@ pub fn apply(
             .into_iter()
             .chain(containers)
             .chain([(pod.cgroup(), new)]);
+        let steps: Vec<_> = steps.collect();
+        steps.iter().try_for_each(|(cgroup, allowance)| check_memory(cgroup, allowance))?;
         for (cgroup, allowance) in steps {
             cgroup
                 .limit(&allowance.to_oci())
@@ -67,4 +70,17 @@ pub fn apply(
         }
         Ok(())
     })
+}
+
+/// Under cgroup v2 the kernel would meet a limit below the present use by killing the container.
+fn check_memory(cgroup: &Cgroup, allowance: &Allowance) -> Result<(), Fault> {
+    let used = cgroup.memory_use().map_or(0, |memory| memory.working_set);
+    match allowance.memory_limit.filter(|limit| limit.cast_unsigned() < used) {
+        Some(limit) => Err(Fault::new(
+            Code::CgroupUnusable,
+            format!("cannot lower a memory limit to {limit} bytes, below current usage"),
+        )
+        .fix("wait until the pod uses less, or give memory the resizePolicy RestartContainer")),
+        None => Ok(()),
+    }
 }

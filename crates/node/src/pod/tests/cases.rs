@@ -179,6 +179,20 @@ fn a_failed_probe_is_a_failure_whatever_the_exit_code() {
 }
 
 #[test]
+fn volumes_are_written_again_when_a_token_is_due() {
+    let mut machine = running(json!({}));
+    machine.observed.volumes_written(jiff::Timestamp::from_second(480).ok());
+    check(&mut machine, "Running: wake at 480");
+    machine.pass(480);
+    assert_eq!(machine.begin_all(|_, _| {}), [Step::WriteVolumes]);
+
+    // A failure is tried again, and meanwhile the container runs on.
+    machine.end(0, false);
+    machine.pass(1);
+    assert_eq!(machine.begin_all(|_, _| {}), [Step::WriteVolumes]);
+}
+
+#[test]
 fn the_deadline_fails_the_pod() {
     let mut machine = Machine::new(pod(json!({"activeDeadlineSeconds": 7})));
     check(&mut machine, "Running: launch app, wake at 7");
