@@ -104,7 +104,13 @@ pub fn default_profile(capabilities: &[Capability]) -> LinuxSeccomp {
         // namespace confines.
         allow_if("socket", "SCMP_CMP_LT", libc::AF_ALG.cast_unsigned()),
     ];
-    rules.extend([39, 41, 42, 43, 44, 45].map(|family| allow_if("socket", "SCMP_CMP_EQ", family)));
+    // Not "above 40", which a high bit that the kernel ignores would satisfy.
+    rules.extend([39, 41].map(|family| allow_if("socket", "SCMP_CMP_EQ", family)));
+    for pair in [42, 44] {
+        let condition =
+            json!({"index": 0, "op": "SCMP_CMP_MASKED_EQ", "value": !1_u64, "valueTwo": pair});
+        rules.push(json!({"names": ["socket"], "action": "SCMP_ACT_ALLOW", "args": [condition]}));
+    }
     rules.extend(PERSONALITIES.map(|each| allow_if("personality", "SCMP_CMP_EQ", each)));
     if !capabilities.contains(&Capability::SysAdmin) {
         rules.push(allow_if("clone", "SCMP_CMP_MASKED_EQ", NEW_NAMESPACES.cast_unsigned()));

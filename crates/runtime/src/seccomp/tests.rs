@@ -133,6 +133,7 @@ fn the_default_is_short_and_follows_capabilities() {
     assert_eq!(check(&[], "socket", libc::AF_INET), ALLOW);
     assert_eq!(check(&[], "socket", libc::AF_VSOCK), NOT_PERMITTED);
     assert_eq!(check(&[], "socket", libc::AF_ALG), NOT_PERMITTED);
+    assert_eq!(check(&[], "socket", libc::AF_XDP), ALLOW);
     assert_eq!(check(&[], "mount", 0), NOT_PERMITTED);
     assert_eq!(check(&[Capability::SysAdmin], "mount", 0), ALLOW);
     assert_eq!(check(&[Capability::SysAdmin], "keyctl", 0), NOT_PERMITTED);
