@@ -54,7 +54,9 @@ fn selects_lines(kube: &Kube) {
     eventually("the lines to age", || {
         Some(logs("--since=1s")).filter(|log| !log.is_empty()).map_or(Ok(()), Err)
     });
-    assert_eq!(kube.run("logs talker --all-containers"), "zero\none\ntwo\nthree");
+    // kubectl takes the containers in no fixed order.
+    let all = kube.run("logs talker --all-containers");
+    assert!(["zero\none\ntwo\nthree", "one\ntwo\nthreezero\n"].contains(&all.as_str()), "{all}");
 
     // It has ended for good while its pod runs on, so no run came before.
     let previous = kube.kubectl(&["logs", "talker", "-c", "main", "--previous"]).output();
