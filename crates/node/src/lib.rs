@@ -19,6 +19,7 @@ mod server;
 pub mod source;
 mod stats;
 mod tenant;
+mod view;
 mod volume;
 
 pub use eviction::{EvictionPolicy, Thresholds};

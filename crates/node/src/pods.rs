@@ -10,7 +10,6 @@ use tokio::sync::watch;
 use crate::key::{PodKey, TenantName};
 use crate::node::NodeFolder;
 use crate::pod::{Desired, Observed, PodFolder, Verdict};
-pub use crate::tenant::Tenant;
 
 pub struct Pods {
     running: watch::Sender<BTreeMap<PodKey, Entry>>,

@@ -8,6 +8,7 @@ use k8s_openapi::api::core::v1::{EnvVarSource, Service};
 use super::downward;
 use crate::pod::{Member, PodContext};
 use crate::source::DataKind;
+use crate::view::Name;
 
 /// The kernel takes no longer string, so expansion stops here instead of filling memory.
 const LONGEST_VALUE: usize = 128 << 10;
@@ -42,14 +43,14 @@ impl Environment {
 /// Later sources override earlier ones: Services, then `envFrom`, then `env`.
 pub async fn resolve(pod: &PodContext, member: &Member) -> Result<Environment, Fault> {
     let mut environment = Environment::default();
-    let links = pod.desired.spec().enable_service_links != Some(false);
-    for service in &pod.tenant.source.view().services {
-        let place = (service.metadata.namespace.as_deref(), service.metadata.name.as_deref());
-        if place == (Some("default"), Some("kubernetes"))
-            || (links && place.0 == Some(&pod.key.namespace))
-        {
-            environment.0.extend(service_links(service).unwrap_or_default());
-        }
+    let services = &pod.tenant.source.view().services;
+    let api = services.get(&Name::new("default", "kubernetes"));
+    let neighbours = match pod.desired.spec().enable_service_links {
+        Some(false) => Vec::new(),
+        _ => services.in_namespace(&pod.key.namespace),
+    };
+    for service in api.iter().chain(&neighbours) {
+        environment.0.extend(service_links(service).unwrap_or_default());
     }
     for source in member.spec.env_from.iter().flatten() {
         let (kind, name, optional) = match (&source.config_map_ref, &source.secret_ref) {

@@ -38,9 +38,9 @@ pub use self::sandbox::namespaces;
 pub use self::status::{RESIZE_CONDITIONS, waiting_reason};
 use crate::key::PodKey;
 use crate::node::Node;
-use crate::pods::Tenant;
 use crate::resources::Qos;
 use crate::source::Event;
+use crate::tenant::Tenant;
 
 /// A pod as one of its steps sees it: fixed when the step begins.
 #[derive(Clone)]

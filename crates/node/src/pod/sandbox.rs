@@ -41,10 +41,12 @@ pub async fn create(pod: PodContext) -> Result<(), Fault> {
         write_files(&here).or_fault(Code::SandboxSetupFailed, || "cannot write the pod's files")
     })
     .await?;
+    let network = &pod.tenant.network;
+    tokio::try_join!(network.policy.admit(&pod), network.services.admit(&pod))?;
     if let Some(address) = pod.address {
         let namespace =
             berth_network::Namespace::open(pod.folder.namespaces().path(Namespace::Network))?;
-        pod.tenant.network.vpc()?.attach(&namespace, address).await?;
+        network.vpc()?.attach(&namespace, address).await?;
     }
     Ok(())
 }
@@ -93,6 +95,8 @@ pub async fn remove(pod: PodContext) -> Result<(), Fault> {
         // The link goes with the namespace.
         _ => Ok(()),
     };
+    let network = &pod.tenant.network;
+    tokio::join!(network.policy.release(&pod), network.services.release(&pod));
     let removed = blocking(move || {
         // In every class, since a pod whose record was lost has no known one.
         let cgroup = (Qos::ALL.iter())

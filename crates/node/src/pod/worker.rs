@@ -18,7 +18,7 @@ use super::steps::{Job, Outcome, Slot};
 use super::{Desired, Inputs, PodContext, PodFolder, sandbox, status};
 use crate::blocking;
 use crate::container::Prepared;
-use crate::pods::Tenant;
+use crate::tenant::Tenant;
 use crate::volume::Volumes;
 
 pub(super) struct Worker {

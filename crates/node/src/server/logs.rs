@@ -16,7 +16,7 @@ use super::feed::{self, Feed};
 use super::target::Target;
 use crate::node::Node;
 use crate::pod::{self, Run};
-use crate::pods::Tenant;
+use crate::tenant::Tenant;
 
 /// The query of a request for logs, as the API server writes it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -27,7 +27,7 @@ pub use self::access::user_of;
 use self::access::{Gate, Peer};
 pub use self::logs::LogOptions;
 pub use self::tls::Credentials;
-use crate::pods::Tenant;
+use crate::tenant::Tenant;
 
 const HANDSHAKE: Duration = Duration::from_secs(10);
 

@@ -5,7 +5,8 @@ use axum::http::StatusCode;
 use super::Refusal;
 use crate::key::PodKey;
 use crate::pod::PodFolder;
-use crate::pods::{Entry, Tenant};
+use crate::pods::Entry;
+use crate::tenant::Tenant;
 
 pub struct Target {
     pub key: PodKey,

@@ -11,12 +11,13 @@ use std::sync::Arc;
 use berth_fault::{Code, Fault, OrFault};
 use futures::future::BoxFuture;
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{PodStatus, Service, ServiceAccountTokenProjection};
+use k8s_openapi::api::core::v1::{PodStatus, ServiceAccountTokenProjection};
 use tokio::sync::watch;
 
 use crate::key::{PodKey, is_plain_name};
 use crate::pod::Desired;
-use crate::pods::Tenant;
+use crate::tenant::Tenant;
+use crate::view::View;
 
 pub(crate) trait Source: Send + Sync + 'static {
     /// Follows a ConfigMap or Secret for as long as the receiver lives.
@@ -33,7 +34,7 @@ pub(crate) trait Source: Send + Sync + 'static {
     fn fetch(&self, path: String) -> BoxFuture<'_, Result<Option<String>, Fault>>;
 
     /// The cluster as the network sees it.
-    fn view(&self) -> Arc<View>;
+    fn view(&self) -> &View;
 
     /// Takes a pod's status. The worker repeats a call that fails.
     fn report<'a>(
@@ -44,6 +45,9 @@ pub(crate) trait Source: Send + Sync + 'static {
 
     /// Takes an event, without waiting. It may be dropped.
     fn announce(&self, pod: &PodKey, event: Event);
+
+    /// The same, for an event about the node.
+    fn announce_node(&self, event: Event);
 
     /// Nothing of a deleted pod runs any more, so the source may let it go.
     fn release<'a>(&'a self, pod: &'a PodKey) -> BoxFuture<'a, Result<(), Fault>>;
@@ -69,13 +73,6 @@ impl dyn Source {
         (json.as_deref().map(serde_json::from_str).transpose())
             .or_fault(Code::ApiUnreachable, || format!("cannot read the {} {name:?}", K::kind(&())))
     }
-}
-
-#[derive(Clone, Debug, Default)]
-pub(crate) struct View {
-    pub services: Vec<Arc<Service>>,
-    /// Whether a pod's `/etc/hosts` names the other pods of its namespace.
-    pub names_pods: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -20,7 +20,7 @@ use self::summary::{
 };
 use crate::node::Node;
 use crate::pod::{Desired, Observed, PodFolder, Run};
-use crate::pods::Tenant;
+use crate::tenant::Tenant;
 use crate::{blocking, host, resources};
 
 /// The kubelet's names for the node's own cgroups, and ours.

@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 
 use crate::blocking;
 use crate::key::is_plain_name;
-use crate::pods::Tenant;
+use crate::tenant::Tenant;
 
 type Refusal = (StatusCode, String);
 

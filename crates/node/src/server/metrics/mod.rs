@@ -14,9 +14,9 @@ use serde::Deserialize;
 
 use self::page::{Kind, Labels, Page};
 use crate::host;
-use crate::pods::Tenant;
 use crate::stats::summary::{CpuStats, MemoryStats, Summary};
 use crate::stats::{self, Detail};
+use crate::tenant::Tenant;
 
 pub fn routes() -> Router<Arc<Tenant>> {
     Router::new()

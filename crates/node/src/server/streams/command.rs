@@ -15,10 +15,10 @@ use tokio::io::{AsyncWriteExt, DuplexStream};
 use super::remote::{self, Outcome, Remote, Sink, Sizes, Wanted};
 use super::{Parameters, values};
 use crate::pod::Run;
-use crate::pods::Tenant;
 use crate::server::Refusal;
 use crate::server::feed::{self, Feed};
 use crate::server::target::Target;
+use crate::tenant::Tenant;
 
 pub async fn exec(
     State(tenant): State<Arc<Tenant>>,

@@ -15,7 +15,7 @@ use std::time::Duration;
 use axum::Router;
 use axum::routing::get;
 
-use crate::pods::Tenant;
+use crate::tenant::Tenant;
 
 /// How long a SPDY client has to open the streams that belong together.
 const STREAM_CREATION: Duration = Duration::from_secs(30);

@@ -20,9 +20,9 @@ use super::websocket::Channels;
 use super::{Parameters, STREAM_CREATION, values};
 use crate::blocking;
 use crate::pod::Sandbox;
-use crate::pods::Tenant;
 use crate::server::Refusal;
 use crate::server::target::Target;
+use crate::tenant::Tenant;
 
 const PROTOCOLS: Protocols = Protocols {
     spdy: &["portforward.k8s.io"],

@@ -29,12 +29,13 @@ use tokio::sync::watch;
 use self::calls::{CALL_TIMEOUT, Calls, Change, changes, fault, status_code};
 use self::events::Events;
 use self::statics::Statics;
-use super::{DataKey, Event, Lookup, Source, Token, View};
+use super::{DataKey, Event, Lookup, Source, Token};
 use crate::key::{Origin, PodKey, TenantName};
 use crate::node::Node;
 use crate::pod::Desired;
-use crate::pods::Tenant;
 use crate::server::{self, Credentials};
+use crate::tenant::Tenant;
+use crate::view::View;
 
 /// How a node takes part in one cluster.
 #[derive(Debug)]
@@ -82,7 +83,7 @@ pub async fn serve(
     let source = Arc::new(ApiSource {
         events: Events::start(calls.clone(), node.name.clone()),
         calls,
-        view: watch::Sender::default(),
+        view: View::default(),
         followed: Arc::default(),
         statics: watch::Sender::default(),
     });
@@ -91,8 +92,8 @@ pub async fn serve(
         pods::follow(&source, &tenant),
         statics::follow_folder(&source, &tenant, static_pods),
         statics::keep_mirrors(&source, &tenant, source.statics.subscribe()),
-        view::follow_services(&source),
-        view::follow_ranges(&source, &tenant),
+        view::fill(&source),
+        crate::network::serve(&tenant),
         registration::maintain(&source, &tenant, pod_range, kubelet_port),
         server::serve_kubelet(listener, credentials, client.clone(), tenant.clone()),
     );
@@ -102,8 +103,7 @@ pub async fn serve(
 struct ApiSource {
     calls: Arc<Calls>,
     events: Events,
-    /// `None` until the Services have been listed.
-    view: watch::Sender<Option<Arc<View>>>,
+    view: View,
     followed: Arc<Mutex<HashMap<DataKey, watch::Sender<Lookup>>>>,
     statics: watch::Sender<Statics>,
 }
@@ -179,8 +179,12 @@ impl Source for ApiSource {
         .boxed()
     }
 
-    fn view(&self) -> Arc<View> {
-        self.view.borrow().clone().unwrap_or_default()
+    fn view(&self) -> &View {
+        &self.view
+    }
+
+    fn announce_node(&self, event: Event) {
+        self.events.about_node(event);
     }
 
     fn announce(&self, pod: &PodKey, event: Event) {

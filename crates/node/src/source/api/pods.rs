@@ -24,10 +24,12 @@ pub async fn follow(source: &ApiSource, tenant: &Arc<Tenant>) -> std::convert::I
     let mut pods = pin!(changes(Api::<Pod>::all(client.clone()), &format!("spec.nodeName={name}")));
     let see = |node: &Node| _ = tenant.offer.send_replace(Some(Offer::of(node)));
     // A container is told of the Services that exist, so they must be known before it starts.
-    _ = source.view.subscribe().wait_for(Option::is_some).await;
+    let services = source.view.services.follow();
+    source.view.services.listed().await;
     loop {
         let can_admit = tenant.offer.borrow().is_some();
         tokio::select! {
+            () = services.changed() => drop(services.take()),
             Some(change) = own_node.next() => match change {
                 Change::All(all) => all.iter().for_each(see),
                 Change::Put(node) => see(&node),

@@ -21,9 +21,9 @@ use tokio::time::Instant;
 
 use super::{ApiSource, CALL_TIMEOUT, Change, changes, fault};
 use crate::host::{self, Capacity};
-use crate::pods::Tenant;
 use crate::pressure::{self, Pressure};
 use crate::source::Event;
+use crate::tenant::Tenant;
 
 /// The Kubernetes release whose kubelet berth matches.
 const KUBELET_VERSION: &str = "v1.34.3+berth";

@@ -21,11 +21,12 @@ pub use self::client::{Client, PodStream};
 pub use self::service::serve;
 pub use self::store::{Outcome, is_among};
 use self::store::{Outcomes, PodName, Store};
-use super::{DataKey, Event, Lookup, Source, Token, View};
+use super::{DataKey, Event, Lookup, Source, Token};
 use crate::key::{Origin, PodKey};
 use crate::pod::Desired;
 use crate::pod::support::{self, Unsupported};
-use crate::pods::Tenant;
+use crate::tenant::Tenant;
+use crate::view::View;
 
 /// The first field of `spec` that cannot be honoured, by any node or without a control plane.
 pub fn unsupported_field(spec: &PodSpec) -> Option<Unsupported> {
@@ -36,6 +37,7 @@ struct FileSource {
     state: Mutex<State>,
     /// The pods that the node has, with their statuses.
     pods: watch::Sender<BTreeMap<PodName, Arc<Pod>>>,
+    view: View,
 }
 
 struct State {
@@ -52,7 +54,15 @@ fn name_of(pod: &PodKey) -> PodName {
 impl FileSource {
     fn new(store: Store) -> Self {
         let state = State { store, wanted: BTreeMap::new(), followed: HashMap::new() };
-        Self { state: state.into(), pods: watch::Sender::default() }
+        let view = View { names_pods: true, ..View::default() };
+        view.services.replace([]);
+        view.slices.replace([]);
+        view.service_ranges.replace([]);
+        view.nodes.replace([]);
+        view.policies.replace([]);
+        view.namespaces.replace([]);
+        view.pods.replace([]);
+        Self { state: state.into(), pods: watch::Sender::default(), view }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -166,8 +176,12 @@ impl Source for FileSource {
         ready(Ok(crate::pod::runtime_class::built_in(&path))).boxed()
     }
 
-    fn view(&self) -> Arc<View> {
-        Arc::new(View { names_pods: true, ..View::default() })
+    fn view(&self) -> &View {
+        &self.view
+    }
+
+    fn announce_node(&self, event: Event) {
+        tracing::warn!("{}: {}", event.reason, event.message);
     }
 
     fn report<'a>(

@@ -15,13 +15,14 @@ use k8s_openapi::api::core::v1::Pod;
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixListener;
 use tokio::sync::Notify;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::FileSource;
 use super::store::{Outcomes, Store};
 use crate::key::TenantName;
 use crate::node::Node;
-use crate::pods::Tenant;
 use crate::server;
+use crate::tenant::Tenant;
 
 pub(super) const SOCKET: &str = "node.sock";
 
@@ -75,6 +76,10 @@ pub async fn serve(node: Arc<Node>, ready: impl FnOnce()) -> Result<(), Fault> {
             return Err(fault);
         }
     };
+    let network = AbortOnDropHandle::new(tokio::spawn({
+        let tenant = tenant.clone();
+        async move { crate::network::serve(&tenant).await }
+    }));
     source.resume(&tenant);
     // The client that is waiting must not see a running pod as Pending.
     let mut pods = source.pods.subscribe();
@@ -98,6 +103,9 @@ pub async fn serve(node: Arc<Node>, ready: impl FnOnce()) -> Result<(), Fault> {
     }
     _ = std::fs::remove_file(&socket);
     node.pods.emptied().await;
+    // It would put back what is about to be removed.
+    network.abort();
+    _ = network.await;
     node.dismantle().await
 }
 

@@ -1,4 +1,13 @@
 //! One tenant's pod network on this node, and which pod holds which address.
+//!
+//! Each part has a task that follows the view and keeps the kernel in line with it. When the VPC
+//! changes, or is announced again after a repair, each writes its part afresh.
+
+mod barrier;
+pub mod dns;
+mod peers;
+mod policy;
+mod services;
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -8,11 +17,28 @@ use berth_fault::{Code, Fault};
 use berth_network::{Addresses, Ipv4Net, Namespace, Vpc};
 use tokio::sync::watch;
 
+use self::dns::Dns;
+use self::policy::Policy;
+use self::services::Services;
 use crate::key::PodKey;
+use crate::tenant::Tenant;
+
+/// Keeps the tenant's routes, Services, DNS and policies true, for ever.
+pub async fn serve(tenant: &Tenant) {
+    tokio::join!(
+        peers::serve(tenant),
+        services::serve(tenant),
+        dns::serve(tenant),
+        policy::serve(tenant),
+    );
+}
 
 pub type Leases = BTreeMap<PodKey, Ipv4Addr>;
 
 pub struct PodNetwork {
+    pub services: Services,
+    pub dns: Dns,
+    pub policy: Policy,
     tag: String,
     /// The VPC, or why there is none.
     vpc: watch::Sender<Result<Arc<Vpc>, Fault>>,
@@ -27,6 +53,9 @@ impl PodNetwork {
             .evidence("the Node's spec.podCIDR is empty")
             .fix("run the controller manager with --allocate-node-cidrs and --cluster-cidr, or berth node with --pod-cidr");
         Self {
+            services: Services::default(),
+            dns: Dns::default(),
+            policy: Policy::default(),
             tag,
             vpc: watch::Sender::new(Err(no_range)),
             addresses: Mutex::default(),

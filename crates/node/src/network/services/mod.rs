@@ -1,0 +1,21 @@
+//! Services and host ports on this node.
+
+use berth_fault::Fault;
+
+use crate::pod::PodContext;
+use crate::tenant::Tenant;
+
+#[derive(Default)]
+pub struct Services {}
+
+impl Services {
+    /// Called before a pod gets its link.
+    pub async fn admit(&self, _pod: &PodContext) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// Called once a pod is cut off, and before its address is free. Can be repeated.
+    pub async fn release(&self, _pod: &PodContext) {}
+}
+
+pub async fn serve(_tenant: &Tenant) {}
