@@ -125,6 +125,142 @@ catalogue! {
     ClusterExists,
     /// No cluster or node has that name.
     ClusterNotFound,
+
+    // Programs
+    /// The program lacks execute permission, is not a file, or is on a `noexec` mount.
+    ProgramNotExecutable,
+    /// The program is empty, cut short, or in no format that Linux runs.
+    ProgramMalformed,
+    /// A shared library that the program needs is absent.
+    MissingLibrary,
+    /// The program was built against a newer C or C++ library than is installed.
+    LibcTooOld,
+
+    // Network plugins
+    /// The plugin is not in any folder that the runtime searches.
+    CniPluginNotInBinDir,
+    /// The plugin exists, but its ELF interpreter does not.
+    CniBinaryMissingLoader,
+    /// The plugin is for another CPU.
+    WrongArchitecturePlugin,
+    /// A plugin cannot be replaced because a call to it is still running.
+    CniBinaryOverwrittenWhileRunning,
+    /// The plugin printed something other than one JSON document.
+    CniOutputMalformed,
+    /// The cached result of a plugin call is empty or cut short.
+    CniCacheFileEmpty,
+    /// The plugin was asked to add a pod that it had already added.
+    CniRepeatedAdd,
+    /// The API server no longer accepts the plugin's token.
+    CniTokenExpired,
+    /// Pods start faster than the network's agent accepts them.
+    CniAgentRateLimited,
+    /// The network's agent may not change links, routes or rules.
+    CniAgentLacksPrivilege,
+    /// The node is configured for a network whose agent is not there.
+    LeftoverCniConfig,
+    /// The pod range is used up by leases that outlived their pods.
+    IpamLeakedLeases,
+    /// The cloud subnet has no whole prefix left to give the node.
+    CloudSubnetNoFreePrefix,
+    /// The pods' bridge holds an address from another range.
+    BridgeHasWrongAddress,
+    /// Calls to the API server are sent to an HTTP proxy.
+    ProxyEnvCapturesClusterTraffic,
+    /// The pod needs IP forwarding, and the plugin turned it off.
+    PodIpForwardOff,
+
+    // The network of any node
+    /// The kernel module `br_netfilter` is not loaded.
+    BrNetfilterNotLoaded,
+    /// The kernel cannot make VXLAN links.
+    VxlanModuleMissing,
+    /// Checksum offload corrupts the tunnel's packets.
+    VxlanChecksumOffload,
+    /// Pods have an IPv6 range, but IPv6 is off on the host.
+    Ipv6DisabledOnHost,
+    /// The network's agent chose the wrong interface of the node.
+    WrongNodeInterface,
+    /// The iptables tools and the host use different backends.
+    IptablesBackendMismatch,
+    /// A nested node cannot write a setting of the whole kernel.
+    HostSysctlReadOnlyWhenNested,
+    /// The host's network manager deletes the pods' rules or routes.
+    HostNetworkManagerRemovesRules,
+    /// Something else holds a host port that the pod asks for.
+    HostPortTaken,
+    /// Nothing translates Service addresses.
+    ServiceProxyMissing,
+    /// The pod network has no path to the Service range.
+    ServiceAddressNotRouted,
+    /// An old conntrack entry sends a UDP flow past the Service's endpoints.
+    StaleUdpConntrack,
+    /// The cluster's DNS server forwards queries to itself.
+    DnsForwardLoop,
+    /// A search domain answers for names that are not its own.
+    DnsSearchDomainCapturesNames,
+
+    // Other container runtimes
+    /// The runtime is down, or its socket is closed to this user.
+    CriSocketUnreachable,
+    /// The runtime does not serve the CRI, or not this version of it.
+    CriPluginDisabled,
+    /// The kubelet and the runtime manage cgroups in different ways.
+    CgroupDriverMismatch,
+    /// The OCI runtime rejects the version of the spec that it is given.
+    OciRuntimeTooOld,
+    /// An OCI runtime is reading the state that another one left.
+    RuntimeSwappedOverOldState,
+    /// The pause image was removed, and cannot be pulled again.
+    SandboxImageGarbageCollected,
+    /// The image store records layers that it no longer has.
+    ImageStoreCorruptAfterPowerLoss,
+    /// The image name has no registry, and several are configured.
+    AmbiguousShortImageName,
+    /// Creating a container takes so long that the retry collides with it.
+    SlowDiskCreateTimeout,
+    /// An AppArmor profile refuses the runtime's signals.
+    ApparmorBlocksSignals,
+    /// A program lost the file capability that lets it bind a low port.
+    FileCapabilityLost,
+
+    // Limits of the host
+    /// The node's disk is fuller than the kubelet's threshold.
+    DiskPressure,
+    /// A user's allowance of inotify instances or watches is used up.
+    InotifyLimitExhausted,
+    /// A program sizes its tables from a limit of about a billion open files.
+    NofileLimitHuge,
+    /// The kernel's allowance for compiled BPF programs is used up.
+    BpfJitMemoryExhausted,
+    /// No node offers a KVM device.
+    KvmDeviceUnavailable,
+
+    // Mounts
+    /// Mount propagation is asked of a host mount that is private.
+    MountNotShared,
+    /// The node lacks the mount helper for this kind of filesystem.
+    MountHelperMissing,
+    /// The file behind a subPath mount has been replaced.
+    SubpathSourceReplaced,
+    /// A network mount went stale, and cannot be cleaned up.
+    StaleNetworkMount,
+    /// The volume's CSI driver has not registered with the kubelet.
+    CsiDriverNotRegistered,
+
+    // Scheduling and virtual nodes
+    /// No node meets the pod's needs.
+    PodUnschedulable,
+    /// A DaemonSet's pods land on a virtual node, and fail there in a loop.
+    DaemonsetOnVirtualNode,
+    /// The virtual node lacks a feature that the pod uses.
+    ProviderLacksPodFeature,
+    /// The provider cannot plug this kind of network port.
+    ProviderNetworkUnsupported,
+
+    // The doctor
+    /// Something failed, and the doctor does not know why.
+    Unknown,
 }
 
 impl Code {
