@@ -126,6 +126,18 @@ catalogue! {
     /// No cluster or node has that name.
     ClusterNotFound,
 
+    // Load balancers and Ingresses
+    /// Another LoadBalancer Service, or the kubelet API, has that port on the nodes.
+    LoadBalancerPortTaken,
+    /// The Service asks for an address family that berth does not serve.
+    AddressFamilyUnsupported,
+    /// An Ingress names a Service or a port that does not exist.
+    IngressBackendMissing,
+    /// An Ingress's TLS Secret is missing, or holds no usable certificate and key.
+    IngressCertificateUnusable,
+    /// The Ingress proxy cannot start, or has no address.
+    IngressUnavailable,
+
     // Programs
     /// The program lacks execute permission, is not a file, or is on a `noexec` mount.
     ProgramNotExecutable,
