@@ -45,6 +45,19 @@ impl Kube {
         succeeded(feed(&mut self.kubectl(&["apply", "-f", "-"]), manifest.to_string()))
     }
 
+    /// Deletes a pod that comes back under the same name, and waits until the next one runs.
+    /// kubectl's own wait would hang if it missed the moment between the two.
+    #[track_caller]
+    pub fn replace_pod(&self, name: &str) -> Value {
+        let pod = format!("pod/{name}");
+        let old = self.get(&pod)["metadata"]["uid"].take();
+        self.run(&format!("delete --wait=false {pod}"));
+        berth_rig::eventually("the next pod to run", || match self.get(&pod) {
+            new if new["metadata"]["uid"] != old && new["status"]["phase"] == "Running" => Ok(new),
+            other => Err(format!("{other:#}")),
+        })
+    }
+
     /// Null if there is no such object. `object` is written as `pod/web`.
     pub fn get(&self, object: &str) -> Value {
         let output = self.kubectl(&["get", object, "-o", "json"]).output().unwrap();

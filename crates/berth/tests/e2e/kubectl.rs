@@ -154,9 +154,8 @@ fn check_a_static_pod(host: &Host, kube: &Kube) {
     // Neither deleting the mirror nor a mistake in the file stops the pod.
     fs::write(&file, "kind: [").unwrap();
     await_output(kube, "describe node dev-node-0", "agent.yaml as a static pod");
-    kube.run(&format!("delete {mirror}"));
-    let second = kube.await_field(mirror, id, first.pointer(id).unwrap().clone());
-    assert_ne!(second["metadata"]["uid"], first["metadata"]["uid"]);
+    let second = kube.replace_pod("agent-dev-node-0");
+    assert_eq!(second.pointer(id).unwrap(), first.pointer(id).unwrap());
 
     write("two");
     await_output(kube, "logs agent-dev-node-0", "two");

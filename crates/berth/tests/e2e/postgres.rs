@@ -5,7 +5,7 @@ use serde_json::json;
 
 use crate::host::Host;
 use crate::kube::Kube;
-use crate::storage::{replace_pod, stateful_set};
+use crate::storage::stateful_set;
 
 #[test]
 #[ignore = "its image takes minutes to build: run make test-postgres"]
@@ -36,7 +36,7 @@ fn rows_survive_deleting_the_pod() {
         };
 
         sql("create table kept as select generate_series(1, 1000) as n");
-        replace_pod(&kube, "db-0");
+        kube.replace_pod("db-0");
         assert_eq!(sql("select count(*), sum(n) from kept"), "1000|500500\n");
     });
 }

@@ -37,12 +37,6 @@ pub fn stateful_set(name: &str, spec: Value) -> Value {
     }})
 }
 
-/// Deletes a StatefulSet's pod, and waits until the next one runs.
-pub fn replace_pod(kube: &Kube, name: &str) {
-    kube.run(&format!("delete pod {name}"));
-    kube.await_field(&format!("pod/{name}"), "/status/phase", "Running");
-}
-
 fn request() -> Value {
     json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}})
 }
@@ -93,7 +87,7 @@ fn check_a_stateful_set(kube: &Kube) {
     spec["volumes"].take();
     kube.apply(stateful_set("set", spec));
     exec(kube, "set-0", "echo kept >/data/file");
-    replace_pod(kube, "set-0");
+    kube.replace_pod("set-0");
     assert_eq!(exec(kube, "set-0", "cat /data/file"), "kept\n");
 }
 

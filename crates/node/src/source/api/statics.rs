@@ -32,6 +32,10 @@ const RESCAN: Duration = Duration::from_secs(20);
 
 const RETRY: Duration = Duration::from_secs(1);
 
+/// How long a mirror that a user has deleted stays away. `kubectl delete` 1.34 reads the object and
+/// then lists it, and waits for ever if a namesake has taken its place in between.
+const ABSENCE: Duration = Duration::from_secs(1);
+
 pub fn is_mirror(pod: &Pod) -> bool {
     pod.annotations().contains_key(MIRROR)
 }
@@ -204,8 +208,11 @@ async fn reconcile(
             uid: mirror.annotations().get(MIRROR).cloned().unwrap_or_default(),
             ..key.clone()
         };
-        if mirror.metadata.deletion_timestamp.is_some() || !statics.pods.contains_key(&original) {
+        if !statics.pods.contains_key(&original) {
             source.delete(key).await?;
+        } else if mirror.metadata.deletion_timestamp.is_some() {
+            source.delete(key).await?;
+            tokio::time::sleep(ABSENCE).await;
         } else if let Some(status) =
             statics.statuses.get(&original).filter(|&status| sent.get(key) != Some(status))
         {
