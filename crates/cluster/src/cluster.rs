@@ -47,6 +47,9 @@ pub(crate) struct Spec {
     pub service_range: Ipv4Net,
     pub docker_config: PathBuf,
     pub nodes: Vec<NodeSpec>,
+    /// Leaves out the default IngressClass and what serves it.
+    #[serde(default)]
+    pub no_ingress: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -22,6 +22,8 @@ const SERVICE_RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 96, 0, 0), 
 
 pub struct CreateOptions<'a> {
     pub programs: Source,
+    pub nodes: u8,
+    pub no_ingress: bool,
     /// The Docker config that the nodes read for each pull.
     pub docker_config: PathBuf,
     /// The uid and gid that get the kubeconfig, if not root.
@@ -69,9 +71,10 @@ impl Cluster {
         let _lock = lock.ok_or_else(|| self.already_exists())?;
         self.refuse_if_exists()?;
 
+        let release_leases = options.release_leases;
         let start = async {
             progress(Progress::Phase("Making certificates".into()));
-            let listener = self.write(programs, options.docker_config, options.owner)?;
+            let listener = self.write(programs, &options)?;
             let mut launch = Launch::spawn(self, options.supervisor, listener)?;
             let outcome = tokio::select! {
                 outcome = launch.follow(progress) => outcome,
@@ -86,19 +89,15 @@ impl Cluster {
         fault
             .fix
             .get_or_insert_with(|| format!("read the logs in {}", self.logs_folder().display()));
-        Err(match self.dismantle(options.release_leases).await {
+        Err(match self.dismantle(release_leases).await {
             Ok(()) => fault,
             Err(left) => fault.evidence(format!("cleaning up failed too: {left}")),
         })
     }
 
     /// Writes what outlives a reboot. Returns the API's socket, so that no one else takes its port.
-    fn write(
-        &self,
-        programs: Programs,
-        docker_config: PathBuf,
-        owner: Option<(u32, u32)>,
-    ) -> Result<TcpListener, Fault> {
+    fn write(&self, programs: Programs, options: &CreateOptions) -> Result<TcpListener, Fault> {
+        let CreateOptions { docker_config, owner, .. } = options;
         // An earlier, failed attempt's logs would be quoted as this one's.
         files::remove(&self.logs_folder())?;
         files::make_folder(&self.logs_folder(), PRIVATE)?;
@@ -111,7 +110,7 @@ impl Cluster {
             pki.kubeconfig(self.name(), address, &Identity::administrator("berth-admin"))?;
         let kubeconfig = self.kubeconfig_file();
         files::write_secret(&kubeconfig, &admin, Durability::Durable)?;
-        if let Some((uid, gid)) = owner {
+        if let Some((uid, gid)) = *owner {
             std::os::unix::fs::chown(&kubeconfig, Some(uid), Some(gid))
                 .or_cannot("change the owner of", &kubeconfig)?;
         }
@@ -121,8 +120,9 @@ impl Cluster {
             api_port: address.port(),
             pod_range: POD_RANGE,
             service_range: SERVICE_RANGE,
-            docker_config: std::path::absolute(&docker_config).or_cannot("find", &docker_config)?,
-            nodes: vec![NodeSpec { index: 0 }],
+            docker_config: std::path::absolute(docker_config).or_cannot("find", docker_config)?,
+            nodes: (0..options.nodes).map(|index| NodeSpec { index }).collect(),
+            no_ingress: options.no_ingress,
         };
         spec.save(&self.spec_record()).map_err(bad_record)?;
         Ok(listener)

@@ -18,9 +18,15 @@ use crate::Context;
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Command {
-    /// Start an upstream control plane and a berth node on this machine
+    /// Start an upstream control plane and berth nodes on this machine
     Create {
         name: ClusterName,
+        /// How many nodes
+        #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=253))]
+        nodes: u8,
+        /// Leave out the default IngressClass
+        #[arg(long)]
+        no_ingress: bool,
         /// Use the etcd and Kubernetes programs in this folder, or in its bin, and download nothing
         #[arg(long, env = "BERTH_CONTROL_PLANE_DIR", value_name = "DIR")]
         control_plane_dir: Option<PathBuf>,
@@ -74,10 +80,10 @@ impl Command {
 pub fn run(command: Command, context: &Context) -> anyhow::Result<ExitCode> {
     let cluster = |name| Cluster::at(context.state_dir(), name);
     match command {
-        Command::Create { name, control_plane_dir, downloads } => {
+        Command::Create { name, nodes, no_ingress, control_plane_dir, downloads } => {
             let cache = || Source::Cache(downloads.cache(context));
             let programs = control_plane_dir.map_or_else(cache, Source::Folder);
-            crate::block_on(create(&cluster(name)?, programs, context))?;
+            crate::block_on(create(&cluster(name)?, programs, nodes, no_ingress, context))?;
         }
         Command::List => list(context)?,
         Command::Kubeconfig { name } => {
@@ -99,13 +105,21 @@ pub fn run(command: Command, context: &Context) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-async fn create(cluster: &Cluster, programs: Source, context: &Context) -> anyhow::Result<()> {
+async fn create(
+    cluster: &Cluster,
+    programs: Source,
+    nodes: u8,
+    no_ingress: bool,
+    context: &Context,
+) -> anyhow::Result<()> {
     let (name, began) = (cluster.name(), Instant::now());
     let mut supervisor = std::process::Command::new(std::env::current_exe()?);
     supervisor.arg("--state-dir").arg(context.state_dir());
     supervisor.args(["cluster", "supervise", name.as_str()]);
     let options = CreateOptions {
         programs,
+        nodes,
+        no_ingress,
         docker_config: context.docker_config(),
         owner: context.invoker(),
         supervisor,

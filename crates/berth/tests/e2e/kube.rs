@@ -23,8 +23,14 @@ pub fn programs(host: &Host) -> PathBuf {
 impl Kube {
     /// Creates the cluster `dev`, whose node is `dev-node-0`.
     pub fn create(host: &Host) -> Self {
+        Self::create_with(host, &[])
+    }
+
+    /// The same, with more flags for `berth cluster create`.
+    pub fn create_with(host: &Host, flags: &[&str]) -> Self {
         let programs = programs(host);
-        run(host.berth(&["cluster", "create", "dev"]).env("BERTH_CONTROL_PLANE_DIR", &programs));
+        let mut create = host.berth(&["cluster", "create", "dev"]);
+        run(create.args(flags).env("BERTH_CONTROL_PLANE_DIR", &programs));
         Self { kubeconfig: host.state.join("clusters/dev/kubeconfig"), programs }
     }
 

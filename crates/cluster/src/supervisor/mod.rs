@@ -19,6 +19,7 @@ use berth_fault::{Code, Fault, OrFault};
 use berth_network::{Lan, Namespace};
 use berth_runtime::Cgroup;
 use berth_state::{ProcessId, Record};
+use ipnet::Ipv4Net;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::Mode;
 
@@ -105,10 +106,8 @@ impl<'a> Supervisor<'a> {
         services.start(API_SERVER, self.api_server()?)?;
         forward::start(listener, self.lan.namespace().clone(), self.api_address())?;
 
-        let mut nodes = Vec::new();
-        for node in &self.spec.nodes {
-            nodes.push(self.prepare_node(node).await?);
-        }
+        let nodes = self.spec.nodes.iter().map(|node| self.prepare_node(node));
+        let nodes = futures::future::try_join_all(nodes).await?;
         record(self.cluster, &nodes, false)?;
 
         services.wait_for(API_SERVER, "listen", || self.is_listening(self.api_address())).await?;
@@ -119,7 +118,7 @@ impl<'a> Supervisor<'a> {
         let api = Api::connect(&kubeconfig).await?;
         services.wait_for(API_SERVER, "become ready", || api.is_ready()).await?;
 
-        phase("Starting the controllers and the node");
+        phase("Starting the controllers and the nodes");
         services.start(CONTROLLER_MANAGER, self.controller_manager()?)?;
         services.start(SCHEDULER, self.scheduler()?)?;
         services
@@ -128,6 +127,8 @@ impl<'a> Supervisor<'a> {
         for node in &nodes {
             services.start(&node.name, self.node_daemon(node)?)?;
         }
+        let dns = dns_service(self.spec.service_range);
+        services.wait_for(API_SERVER, "accept the DNS Service", || api.apply(&dns)).await?;
         self.start_controller(&mut services, &api).await?;
         let defaults = || api.has_pod_defaults();
         services.wait_for(CONTROLLER_MANAGER, "fill the default namespace", defaults).await?;
@@ -177,6 +178,12 @@ fn record(cluster: &Cluster, nodes: &[Node], started: bool) -> Result<(), Fault>
         ProcessId::current().or_fault(Code::ClusterStartFailed, || "cannot read /proc")?;
     let hosts: BTreeMap<_, _> = nodes.iter().map(|node| (node.name.clone(), node.anchor)).collect();
     Live { supervisor, hosts, started }.save(&cluster.live_record()).map_err(bad_record)
+}
+
+/// Keeps the address at which every node answers DNS from being given to another Service.
+fn dns_service(services: Ipv4Net) -> String {
+    let address = services.hosts().nth(9).expect("a service range has ten addresses");
+    include_str!("dns.yaml").replace("ADDRESS", &address.to_string())
 }
 
 fn own_executable() -> Result<PathBuf, Fault> {
