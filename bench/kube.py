@@ -1,4 +1,4 @@
-"""A minimal Kubernetes API client, light enough not to shape a measurement."""
+"""What the benchmarks share: an API client light enough not to shape a measurement."""
 
 import base64
 import http.client
@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +61,16 @@ class Api:
         connection.request("GET", self.url.path.rstrip("/") + path + query, headers=self.headers)
         return map(json.loads, connection.getresponse())
 
+    def create_namespace(self, name: str) -> None:
+        """Return once a pod can start in it."""
+        self.call("POST", "/api/v1/namespaces", {"metadata": {"name": name}})
+        parts = "serviceaccounts/default", "configmaps/kube-root-ca.crt"
+        paths = [f"/api/v1/namespaces/{name}/{part}" for part in parts]
+        wait_until(
+            "the controllers to fill a namespace",
+            lambda: all(self.call("GET", path, missing_ok=True) for path in paths),
+        )
+
     def connect(self, timeout: float | None) -> http.client.HTTPSConnection:
         return http.client.HTTPSConnection(self.url.netloc, context=self.tls, timeout=timeout)
 
@@ -81,3 +91,20 @@ def tls_context(settings: Object) -> ssl.SSLContext:
 def is_ready(item: Object) -> bool:
     conditions = item.get("status", {}).get("conditions", [])
     return any(each["type"] == "Ready" and each["status"] == "True" for each in conditions)
+
+
+def wait_until(what: str, condition: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + 300
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"timed out waiting for {what}")
+        time.sleep(0.05)
+
+
+def summary(seconds: list[float]) -> Object:
+    """Nearest-rank percentiles: with under 100 samples, p99 is the maximum."""
+    samples = [round(1000 * each, 1) for each in seconds]
+    ranks = {"p50_ms": 0.5, "p99_ms": 0.99, "max_ms": 1}
+    ordered = sorted(samples)
+    percentiles = {key: ordered[math.ceil(rank * len(ordered)) - 1] for key, rank in ranks.items()}
+    return {"n": len(samples), **percentiles, "samples_ms": samples}

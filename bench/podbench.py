@@ -21,7 +21,6 @@ import argparse
 import contextlib
 import http.client
 import json
-import math
 import os
 import socket
 import sys
@@ -32,7 +31,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import footprint
-from kube import Api, Object, is_ready
+from kube import Api, Object, is_ready, summary
 
 PORT = 8080
 now = time.monotonic
@@ -75,13 +74,7 @@ class Bench:
         self.listener = socket.create_server((options.callback, 0)) if options.callback else None
 
     def open(self) -> None:
-        self.api.call("POST", "/api/v1/namespaces", {"metadata": {"name": self.name}})
-        deadline = now() + self.options.timeout
-        for path in "/serviceaccounts/default", "/configmaps/kube-root-ca.crt":
-            while not self.api.call("GET", self.namespace + path, missing_ok=True):
-                if now() > deadline:
-                    raise TimeoutError(f"the controllers never made {path}")
-                time.sleep(0.05)
+        self.api.create_namespace(self.name)
         background(self.follow, self.api.watch(self.pods))
         if self.listener:
             background(self.accept, self.listener)
@@ -177,15 +170,6 @@ class Bench:
                     self.milestones.mark("http", pod)
                     return
             time.sleep(0.005)
-
-
-def summary(seconds: list[float]) -> Object:
-    """Nearest-rank percentiles: with under 100 samples, p99 is the maximum."""
-    samples = [round(1000 * each, 1) for each in seconds]
-    ranks = {"p50_ms": 0.5, "p99_ms": 0.99, "max_ms": 1}
-    ordered = sorted(samples)
-    percentiles = {key: ordered[math.ceil(rank * len(ordered)) - 1] for key, rank in ranks.items()}
-    return {"n": len(samples), **percentiles, "samples_ms": samples}
 
 
 def background(function: Callable[..., None], *arguments: object) -> None:

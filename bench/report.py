@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Join podbench's results for the stock node and berth into one JSON file, and print a table."""
+"""Join the results for the stock node and berth into one JSON file, and print a table."""
 
 import argparse
 import json
@@ -22,6 +22,7 @@ class Measure:
     unit: str
     # How many times better than the stock node berth aims to be.
     target: int | None = None
+    more_is_better: bool = False
 
     def read(self, result: Object) -> float | None:
         *groups, key = self.path.split(".")
@@ -39,6 +40,19 @@ MEASURES = (
     Measure("Node memory (PSS), no pods", "idle.pss_mib", "MiB"),
     Measure("Node memory (PSS), {burst} pods", "loaded.pss_mib", "MiB", target=5),
     Measure("Node CPU, {burst} idle pods", "loaded.cpu_percent", "% of a core"),
+    Measure(
+        "Pod to pod, one TCP stream", "network.throughput_gbit", "Gbit/s", 1, more_is_better=True
+    ),
+    Measure("Endpoint change to traffic, back to back", "network.back_to_back.p50_ms", "ms", 20),
+    *(
+        Measure(f"{label}, {count:,} Services", f"network.at_{count}.{key}", unit)
+        for label, key, unit in (
+            ("Endpoint change to traffic", "spaced.p50_ms", "ms"),
+            ("New Service to traffic", "addition.p50_ms", "ms"),
+            ("New connection", "connection_us", "µs"),
+        )
+        for count in (500, 5000)
+    ),
 )
 
 
@@ -50,13 +64,15 @@ def row(measure: Measure, results: dict[str, Object]) -> list[str]:
     }
     stock, berth = (measure.read(results.get(node, {})) for node in NODES)
     ratio = stock / berth if stock is not None and berth else None
+    if ratio and measure.more_is_better:
+        ratio = 1 / ratio
     target = f"{measure.target}x" if measure.target else ""
     if measure.target and ratio is not None:
         target += ", met" if ratio >= measure.target else ", missed"
     return [
         measure.label.format(**counts),
         *("-" if value is None else f"{value:g} {measure.unit}" for value in (stock, berth)),
-        "-" if ratio is None else f"{ratio:.1f}x",
+        "-" if ratio is None else f"{ratio:.{1 if ratio >= 2 else 2}f}x",
         target,
     ]
 
@@ -91,6 +107,8 @@ def main() -> None:
         if (file := options.folder / f"{node}.json").exists():
             results[node] = json.loads(file.read_text())
             results[node]["versions"]["program"] = file.with_suffix(".version").read_text().strip()
+            if (network := file.with_suffix(".network")).exists():
+                results[node]["network"] = json.loads(network.read_text())
     date = datetime.now().astimezone().isoformat(timespec="seconds")
     joined = {"date": date, "machine": machine(), **results}
     options.output.write_text(json.dumps(joined, indent=1) + "\n")
