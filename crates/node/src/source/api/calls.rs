@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use berth_fault::{Code, Fault};
-use futures::{Stream, StreamExt};
+use futures::StreamExt;
+use futures::stream::BoxStream;
 use kube::runtime::watcher;
 use kube::{Api, Client, Resource};
 use serde::de::DeserializeOwned;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 
 /// Each request in flight is a TLS connection, and a burst of pods must not open one each.
 const CALLS_AT_ONCE: usize = 8;
@@ -23,12 +24,12 @@ pub enum Change<K> {
 
 /// Lists, then watches, for ever. After a failure it pauses for longer each time, though briefly at
 /// first: the Node authorizer learns of a new pod a moment after the node does.
-pub fn changes<K>(api: Api<K>, fields: &str) -> impl Stream<Item = Change<K>> + use<K>
+fn list_and_watch<K>(api: Api<K>, config: watcher::Config) -> BoxStream<'static, Change<K>>
 where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + std::fmt::Debug + Send + 'static,
 {
     const FIRST_PAUSE: Duration = Duration::from_millis(2);
-    let events = watcher(api, watcher::Config::default().fields(fields)).boxed();
+    let events = watcher(api, config).boxed();
     futures::stream::unfold((events, Duration::ZERO), |(mut events, mut pause)| async move {
         if !pause.is_zero() {
             tokio::time::sleep(pause).await;
@@ -58,6 +59,7 @@ where
         };
         Some((change, (events, pause)))
     })
+    .boxed()
 }
 
 pub fn status_code(error: &kube::Error) -> Option<u16> {
@@ -80,15 +82,35 @@ pub fn fault(what: &str, error: &kube::Error) -> Fault {
     }
 }
 
-/// Requests other than watches.
 pub struct Calls {
     pub client: Client,
     turns: Semaphore,
+    reunions: watch::Sender<()>,
 }
 
 impl Calls {
     pub fn new(client: Client) -> Self {
-        Self { client, turns: Semaphore::new(CALLS_AT_ONCE) }
+        Self { client, turns: Semaphore::new(CALLS_AT_ONCE), reunions: watch::Sender::default() }
+    }
+
+    /// The objects that match `fields`, and then each change to them, for ever.
+    pub fn changes<K>(&self, api: Api<K>, fields: &str) -> BoxStream<'static, Change<K>>
+    where
+        K: Resource<DynamicType = ()> + Clone + DeserializeOwned + std::fmt::Debug + Send + 'static,
+    {
+        let (config, reunions) = (watcher::Config::default().fields(fields), self.reunions.clone());
+        let until_reunion = move || {
+            let mut reunions = reunions.subscribe();
+            list_and_watch(api.clone(), config.clone())
+                .take_until(async move { reunions.changed().await })
+        };
+        futures::stream::repeat_with(until_reunion).flatten().boxed()
+    }
+
+    /// The API server answers again after a silence, so every watch starts afresh. Its connection
+    /// may be dead, or backed off, and would take minutes to show it.
+    pub fn reunite(&self) {
+        self.reunions.send_replace(());
     }
 
     pub async fn make<T>(&self, request: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {

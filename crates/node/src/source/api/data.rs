@@ -1,19 +1,18 @@
 //! Watches single ConfigMaps and Secrets, which is all that the Node authorizer allows.
 
 use std::collections::HashMap;
-use std::pin::pin;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use futures::StreamExt;
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
-use kube::{Api, Client, Resource};
+use kube::{Api, Resource};
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::{Change, changes};
+use super::{Calls, Change};
 use crate::source::{Data, DataKey, DataKind, Lookup};
 
 /// A watch outlives its last pod by this long, so that the next pod need not wait for a list.
@@ -24,19 +23,19 @@ const DOUBT: Duration = Duration::from_secs(1);
 
 type Followed = Arc<Mutex<HashMap<DataKey, watch::Sender<Lookup>>>>;
 
-pub fn follow(client: &Client, followed: &Followed, key: &DataKey) -> watch::Receiver<Lookup> {
+pub fn follow(calls: &Arc<Calls>, followed: &Followed, key: &DataKey) -> watch::Receiver<Lookup> {
     let mut all = followed.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some(lookup) = all.get(key) {
         return lookup.subscribe();
     }
     let (lookup, receiver) = watch::channel(Lookup::Pending);
     all.insert(key.clone(), lookup.clone());
-    let (client, followed, key) = (client.clone(), followed.clone(), key.clone());
+    let (calls, followed, key) = (calls.clone(), followed.clone(), key.clone());
     tokio::spawn(async move {
         let watch = async {
             match key.kind {
-                DataKind::ConfigMap => keep_current::<ConfigMap>(client, &key, &lookup).await,
-                DataKind::Secret => keep_current::<Secret>(client, &key, &lookup).await,
+                DataKind::ConfigMap => keep_current::<ConfigMap>(&calls, &key, &lookup).await,
+                DataKind::Secret => keep_current::<Secret>(&calls, &key, &lookup).await,
             }
         };
         let unwanted = async {
@@ -58,17 +57,17 @@ pub fn follow(client: &Client, followed: &Followed, key: &DataKey) -> watch::Rec
 }
 
 /// Returns if the watch breaks while no pod wants the object, since the node may not then renew it.
-async fn keep_current<K>(client: Client, key: &DataKey, lookup: &watch::Sender<Lookup>)
+async fn keep_current<K>(calls: &Calls, key: &DataKey, lookup: &watch::Sender<Lookup>)
 where
     K: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Into<Data>,
     K: Clone + DeserializeOwned + std::fmt::Debug + Send + 'static,
 {
     let began = Instant::now();
     let found = |object: K| Lookup::Found(Arc::new(object.into()));
-    let mut changes = pin!(changes(
-        Api::<K>::namespaced(client, &key.namespace),
-        &format!("metadata.name={}", key.name)
-    ));
+    let mut changes = calls.changes(
+        Api::<K>::namespaced(calls.client.clone(), &key.namespace),
+        &format!("metadata.name={}", key.name),
+    );
     while let Some(change) = changes.next().await {
         let new = match change {
             Change::All(mut all) => all.pop().map_or(Lookup::Missing, found),

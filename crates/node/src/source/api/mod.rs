@@ -26,7 +26,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use tokio::sync::watch;
 
-use self::calls::{CALL_TIMEOUT, Calls, Change, changes, fault, status_code};
+use self::calls::{CALL_TIMEOUT, Calls, Change, fault, status_code};
 use self::events::Events;
 use self::statics::Statics;
 use super::{DataKey, Event, Lookup, Source, Token};
@@ -110,7 +110,7 @@ struct ApiSource {
 
 impl Source for ApiSource {
     fn follow(&self, object: &DataKey) -> watch::Receiver<Lookup> {
-        data::follow(&self.calls.client, &self.followed, object)
+        data::follow(&self.calls, &self.followed, object)
     }
 
     fn token<'a>(

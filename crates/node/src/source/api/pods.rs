@@ -1,6 +1,5 @@
 //! The pods that are bound to this node: hearing of them, and writing back what became of them.
 
-use std::pin::pin;
 use std::sync::Arc;
 
 use berth_fault::Fault;
@@ -11,7 +10,7 @@ use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
 use serde_json::{Value, json};
 
 use super::statics::is_mirror;
-use super::{ApiSource, Change, changes, fault, status_code};
+use super::{ApiSource, Change, fault, status_code};
 use crate::admission::Offer;
 use crate::key::{Origin, PodKey};
 use crate::pod::RESIZE_CONDITIONS;
@@ -20,29 +19,27 @@ use crate::tenant::Tenant;
 pub async fn follow(source: &ApiSource, tenant: &Arc<Tenant>) -> std::convert::Infallible {
     let (client, name) = (&source.calls.client, &tenant.node.name);
     let nodes = Api::<Node>::all(client.clone());
-    let mut own_node = pin!(changes(nodes.clone(), &format!("metadata.name={name}")));
-    let mut pods = pin!(changes(Api::<Pod>::all(client.clone()), &format!("spec.nodeName={name}")));
-    let see = |node: &Node| _ = tenant.offer.send_replace(Some(Offer::of(node)));
     // A container is told of the Services that exist, so they must be known before it starts.
     let services = source.view.services.follow();
     source.view.services.listed().await;
+    _ = tenant.offer.subscribe().wait_for(Option::is_some).await;
+    let fields = format!("spec.nodeName={name}");
+    let mut pods = source.calls.changes(Api::<Pod>::all(client.clone()), &fields);
     loop {
-        let can_admit = tenant.offer.borrow().is_some();
-        tokio::select! {
-            () = services.changed() => drop(services.take()),
-            Some(change) = own_node.next() => match change {
-                Change::All(all) => all.iter().for_each(see),
-                Change::Put(node) => see(&node),
-                Change::Gone(_) | Change::Failed(_) => {}
-            },
-            Some(change) = pods.next(), if can_admit => {
-                // A refusal is final, and the scheduler may have seen a newer Node than we have.
-                if matches!(&change, Change::Put(pod) if !is_mirror(pod) && tenant.would_refuse(pod)) {
-                    source.calls.make(nodes.get(name)).await.iter().for_each(see);
-                }
-                take(source, tenant, change);
+        let change = tokio::select! {
+            Some(change) = pods.next() => change,
+            () = services.changed() => {
+                services.take();
+                continue;
             }
+        };
+        // A refusal is final, and the scheduler may have seen a newer Node than we have.
+        if matches!(&change, Change::Put(pod) if !is_mirror(pod) && tenant.would_refuse(pod))
+            && let Ok(node) = source.calls.make(nodes.get(name)).await
+        {
+            tenant.offer.send_replace(Some(Offer::of(&node)));
         }
+        take(source, tenant, change);
     }
 }
 

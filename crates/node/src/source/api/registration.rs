@@ -1,7 +1,6 @@
 //! This node's Node object and its lease.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::pin::pin;
 use std::time::Duration;
 
 use berth_fault::{Code, Fault};
@@ -19,7 +18,8 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::{ApiSource, CALL_TIMEOUT, Change, changes, fault};
+use super::{ApiSource, CALL_TIMEOUT, Change, fault};
+use crate::admission::Offer;
 use crate::host::{self, Capacity};
 use crate::pressure::{self, Pressure};
 use crate::source::Event;
@@ -50,10 +50,9 @@ pub async fn maintain(
         Registration { source, tenant, nodes: Api::all(source.calls.client.clone()), kubelet_port };
     let (uid, uids) = watch::channel(None);
     let keep_status = async {
-        let mut changes = pin!(changes(
-            registration.nodes.clone(),
-            &format!("metadata.name={}", tenant.node.name)
-        ));
+        let mut changes = source
+            .calls
+            .changes(registration.nodes.clone(), &format!("metadata.name={}", tenant.node.name));
         // The Node, once it is known whether there is one.
         let (mut known, mut due) = (None, Instant::now());
         let (mut pressures, store) = (tenant.node.pressures.subscribe(), &tenant.node.images.store);
@@ -67,6 +66,9 @@ pub async fn maintain(
                         Change::Put(node) => known = Some(Some(node)),
                         Change::Gone(_) => known = Some(None),
                         Change::Failed(fault) => tracing::warn!("{}", registration.explain(fault)),
+                    }
+                    if let Some(Some(node)) = &known {
+                        tenant.offer.send_replace(Some(Offer::of(node)));
                     }
                     false
                 }
@@ -281,6 +283,7 @@ impl Registration<'_> {
     async fn keep_lease(&self, mut uids: watch::Receiver<Option<String>>) {
         let leases = Api::<Lease>::namespaced(self.source.calls.client.clone(), "kube-node-lease");
         let params = PatchParams::apply("berth").force();
+        let mut out_of_touch = false;
         while let Ok(uid) = uids.wait_for(Option::is_some).await.map(|uid| uid.clone()) {
             let lease = Patch::Apply(json!({
                 "apiVersion": "coordination.k8s.io/v1",
@@ -288,12 +291,13 @@ impl Registration<'_> {
                 "metadata": {"name": self.name(), "ownerReferences": [{"apiVersion": "v1", "kind": "Node", "name": self.name(), "uid": uid}]},
                 "spec": {"holderIdentity": self.name(), "leaseDurationSeconds": LEASE_SECONDS, "renewTime": MicroTime(Timestamp::now())},
             }));
-            let pause = match tokio::time::timeout(
-                CALL_TIMEOUT,
-                leases.patch(self.name(), &params, &lease),
-            )
-            .await
-            {
+            let renewal = leases.patch(self.name(), &params, &lease);
+            let renewed = tokio::time::timeout(CALL_TIMEOUT, renewal).await;
+            let answered = matches!(renewed, Ok(Ok(_) | Err(kube::Error::Api(_))));
+            if std::mem::replace(&mut out_of_touch, !answered) && answered {
+                self.source.calls.reunite();
+            }
+            let pause = match renewed {
                 Ok(Ok(_)) => LEASE_RENEWAL,
                 Ok(Err(error)) => {
                     tracing::warn!("{}", fault("renew the node's lease", &error));

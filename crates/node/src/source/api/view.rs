@@ -1,13 +1,11 @@
 //! Fills the view from the API server. All but the Services need the role `berth:network`.
 
-use std::pin::pin;
-
 use berth_fault::Code;
 use futures::StreamExt;
 use kube::Api;
 use serde::de::DeserializeOwned;
 
-use super::{ApiSource, Change, changes};
+use super::{ApiSource, Change};
 use crate::source::Event;
 use crate::view::{Listing, Name, Table, View, Viewed};
 
@@ -30,7 +28,7 @@ where
     K: Viewed + Clone + DeserializeOwned + std::fmt::Debug + Send + 'static,
 {
     let fill = async || {
-        let mut changes = pin!(changes(Api::<K>::all(source.calls.client.clone()), ""));
+        let mut changes = source.calls.changes(Api::<K>::all(source.calls.client.clone()), "");
         while let Some(change) = changes.next().await {
             match change {
                 Change::All(all) => table.replace(all),
