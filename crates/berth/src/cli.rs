@@ -34,7 +34,7 @@ enum Command {
     Apply(apply::Args),
     /// Delete the objects in manifest files
     Delete(apply::DeleteArgs),
-    /// List pods or nodes
+    /// List pods, Services or nodes
     Get(get::Args),
     /// Print a container's log
     Logs(logs::Args),

@@ -8,7 +8,7 @@ use std::process::Stdio;
 use anyhow::Context as _;
 use berth_fault::{Code, Fault};
 use berth_network::{Namespace, Vpc};
-use berth_node::source::files::{self, Client};
+use berth_node::source::files::{self, Client, Services};
 use berth_node::{Node, NodeFolder, Settings};
 use berth_state::Lock;
 use k8s_openapi::api::core::v1::Pod;
@@ -146,6 +146,16 @@ pub async fn pods(context: &Context) -> anyhow::Result<Vec<Pod>> {
     }
     pods.sort_by_key(|pod| (pod.metadata.namespace.clone(), pod.metadata.name.clone()));
     Ok(pods)
+}
+
+/// `None` if nothing is applied.
+pub async fn services(context: &Context) -> anyhow::Result<Option<Services>> {
+    let Some(client) = existing(context).await? else { return Ok(None) };
+    let services = client.services().await?;
+    if services.all.is_empty() {
+        retire_if_idle(context).await?;
+    }
+    Ok(Some(services))
 }
 
 /// The pod `NAME` or `pod/NAME`, or a replica of `deployment/NAME`.

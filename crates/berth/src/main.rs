@@ -6,6 +6,7 @@ mod commands;
 mod context;
 mod local;
 mod progress;
+mod reach;
 mod remote;
 mod summary;
 mod table;

@@ -8,6 +8,9 @@ use serde_json::{Value, json};
 use crate::quantity::{self, Amount, Notation};
 use crate::shape::Shape;
 
+/// The label by which a selector can name a namespace.
+pub const NAMESPACE_NAME_LABEL: &str = "kubernetes.io/metadata.name";
+
 /// Fills in `value` and everything under it.
 pub(crate) fn apply(value: &mut Value, shape: &Shape) {
     match (shape, &mut *value) {
@@ -55,7 +58,7 @@ fn fill(type_name: &str, value: &mut Value) {
             default(value, "terminationMessagePolicy", "File");
             default(value, "resources", json!({}));
         }
-        "ContainerPort" => default(value, "protocol", "TCP"),
+        "ContainerPort" | "NetworkPolicyPort" => default(value, "protocol", "TCP"),
         "ResourceRequirements" => round_resources(value),
         "Probe" => {
             default_if_zero(value, "timeoutSeconds", 1);
@@ -84,8 +87,65 @@ fn fill(type_name: &str, value: &mut Value) {
             default(value, "pullPolicy", policy);
         }
         "PersistentVolumeClaimSpec" => default(value, "volumeMode", "Filesystem"),
+        "Service" | "NetworkPolicy" => default(value, "spec", json!({})),
+        "ServiceSpec" => service_spec(value),
+        "ServicePort" => {
+            default(value, "protocol", "TCP");
+            if let Some(port) = value.get("port").cloned() {
+                default_if_zero(value, "targetPort", port);
+            }
+            remove_if_zero(value, "nodePort");
+        }
+        "EndpointPort" => {
+            default(value, "name", "");
+            default(value, "protocol", "TCP");
+        }
+        "NetworkPolicySpec" => {
+            let types = if value["egress"].is_array() { 2 } else { 1 };
+            default(value, "policyTypes", &["Ingress", "Egress"][..types]);
+            default(value, "podSelector", json!({}));
+        }
+        "Namespace" => {
+            if let Some(name) = value["metadata"].get("name").cloned() {
+                value["metadata"]["labels"][NAMESPACE_NAME_LABEL] = name;
+            }
+            default(&mut value["spec"], "finalizers", json!(["kubernetes"]));
+        }
         _ => {}
     }
+}
+
+/// Those of a cluster that has only IPv4. Addresses and node ports are left to whoever runs it.
+fn service_spec(spec: &mut Value) {
+    default(spec, "type", "ClusterIP");
+    default(spec, "sessionAffinity", "None");
+    remove_if_zero(spec, "healthCheckNodePort");
+    match spec["sessionAffinity"] == "ClientIP" {
+        true => default(&mut spec["sessionAffinityConfig"]["clientIP"], "timeoutSeconds", 10800),
+        false => remove(spec, "sessionAffinityConfig"),
+    }
+    if spec["type"] == "ExternalName" {
+        return remove(spec, "internalTrafficPolicy");
+    }
+    default(spec, "internalTrafficPolicy", "Cluster");
+    if spec["type"] != "ClusterIP" || spec["externalIPs"].is_array() {
+        default(spec, "externalTrafficPolicy", "Cluster");
+    }
+    if spec["type"] == "LoadBalancer" {
+        default(spec, "allocateLoadBalancerNodePorts", true);
+    }
+    if let Some(address) = spec.get("clusterIP").cloned() {
+        default(spec, "clusterIPs", json!([address]));
+    }
+    // Such a Service is only a name for addresses that are given by hand, of either family.
+    if spec["clusterIP"] == "None" && spec["selector"].is_null() {
+        default(spec, "ipFamilyPolicy", "RequireDualStack");
+        if spec["ipFamilyPolicy"] != "SingleStack" {
+            default(spec, "ipFamilies", json!(["IPv4", "IPv6"]));
+        }
+    }
+    default(spec, "ipFamilyPolicy", "SingleStack");
+    default(spec, "ipFamilies", json!(["IPv4"]));
 }
 
 fn pod_spec(spec: &mut Value) {
@@ -186,5 +246,15 @@ fn default(value: &mut Value, field: &str, default: impl Into<Value>) {
 fn default_if_zero(value: &mut Value, field: &str, default: impl Into<Value>) {
     if value.get(field).is_none_or(|number| number == 0) {
         value[field] = default.into();
+    }
+}
+
+fn remove(value: &mut Value, field: &str) {
+    value.as_object_mut().map(|fields| fields.remove(field));
+}
+
+fn remove_if_zero(value: &mut Value, field: &str) {
+    if value[field] == 0 {
+        remove(value, field);
     }
 }

@@ -34,7 +34,7 @@ pub fn objects(
     let mut seen = HashMap::<_, &Origin>::new();
     for document in documents {
         match object(document, default_namespace) {
-            Ok(Some(value)) => match seen.entry(value.key()) {
+            Ok(value) => match seen.entry(value.key()) {
                 Entry::Occupied(first) => errors.push(document.error(
                     ["metadata", "name"].into(),
                     format!("{} is already given at {}", first.key(), first.get()),
@@ -44,18 +44,17 @@ pub fn objects(
                     objects.push(Located { value, origin: document.origin.clone() });
                 }
             },
-            Ok(None) => {}
             Err(more) => errors.append(more),
         }
     }
     errors.or(objects)
 }
 
-fn object(document: &Document, default_namespace: &str) -> Result<Option<Object>, Errors> {
-    let Some(kind) = Kind::of(document)? else { return Ok(None) };
+fn object(document: &Document, default_namespace: &str) -> Result<Object, Errors> {
+    let kind = Kind::of(document)?;
     let shape = Shape::of(kind);
     let (mut value, malformed) = conform(&without_server_fields(document, shape), shape, document);
-    identify(&mut value["metadata"], default_namespace);
+    identify(&mut value["metadata"], kind, default_namespace);
     defaults::apply(&mut value, shape);
     let value = validate(&value, shape, document, malformed).or(value)?;
     let mut object = Object::from_value(kind, value)
@@ -66,7 +65,7 @@ fn object(document: &Document, default_namespace: &str) -> Result<Option<Object>
             secret.data.get_or_insert_default().insert(key, ByteString(text.into_bytes()));
         }
     }
-    Ok(Some(object))
+    Ok(object)
 }
 
 /// These go before any check, so that what a newer server has added to them does no harm.
@@ -81,8 +80,10 @@ fn without_server_fields(document: &Document, shape: &Shape) -> Value {
     value
 }
 
-fn identify(metadata: &mut Value, default_namespace: &str) {
-    if metadata["namespace"].is_null() {
+fn identify(metadata: &mut Value, kind: Kind, default_namespace: &str) {
+    if kind == Kind::Namespace {
+        metadata.as_object_mut().map(|fields| fields.remove("namespace"));
+    } else if metadata["namespace"].is_null() {
         metadata["namespace"] = default_namespace.into();
     }
     if let (None, Some(prefix)) = (metadata.get("name"), metadata["generateName"].as_str()) {

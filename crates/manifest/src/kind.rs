@@ -15,20 +15,27 @@ pub enum Kind {
     Deployment,
     ConfigMap,
     Secret,
+    Service,
+    EndpointSlice,
+    NetworkPolicy,
+    Namespace,
 }
 
-/// Name and apiVersion of what we accept. A Namespace has no [`Kind`], as it is dropped.
-const ACCEPTED: [(&str, &str, Option<Kind>); 5] = [
-    ("Pod", "v1", Some(Kind::Pod)),
-    ("Deployment", "apps/v1", Some(Kind::Deployment)),
-    ("ConfigMap", "v1", Some(Kind::ConfigMap)),
-    ("Secret", "v1", Some(Kind::Secret)),
-    ("Namespace", "v1", None),
+/// Name and apiVersion of what we accept.
+const ACCEPTED: [(&str, &str, Kind); 8] = [
+    ("Pod", "v1", Kind::Pod),
+    ("Deployment", "apps/v1", Kind::Deployment),
+    ("ConfigMap", "v1", Kind::ConfigMap),
+    ("Secret", "v1", Kind::Secret),
+    ("Service", "v1", Kind::Service),
+    ("EndpointSlice", "discovery.k8s.io/v1", Kind::EndpointSlice),
+    ("NetworkPolicy", "networking.k8s.io/v1", Kind::NetworkPolicy),
+    ("Namespace", "v1", Kind::Namespace),
 ];
 
 /// The other kinds of the groups without a dot in their name. Any other group can be extended,
 /// so no kind in it can be called a typo.
-const BUILT_IN: [&str; 26] = [
+const BUILT_IN: [&str; 24] = [
     "Binding",
     "ComponentStatus",
     "ControllerRevision",
@@ -41,7 +48,6 @@ const BUILT_IN: [&str; 26] = [
     "Ingress",
     "Job",
     "LimitRange",
-    "NetworkPolicy",
     "Node",
     "PersistentVolume",
     "PersistentVolumeClaim",
@@ -52,14 +58,12 @@ const BUILT_IN: [&str; 26] = [
     "ReplicationController",
     "ResourceQuota",
     "Scale",
-    "Service",
     "ServiceAccount",
     "StatefulSet",
 ];
 
 impl Kind {
-    /// The kind of `document`, or `None` for a Namespace.
-    pub(crate) fn of(document: &Document) -> Result<Option<Self>, Error> {
+    pub(crate) fn of(document: &Document) -> Result<Self, Error> {
         let (version, name) = (header(document, "apiVersion")?, header(document, "kind")?);
         let group = version.split_once('/').map_or("", |(group, _)| group);
         let is_custom = group.contains('.') && !group.ends_with(".k8s.io");
@@ -91,6 +95,10 @@ impl fmt::Display for Kind {
             Self::Deployment => "deployment.apps",
             Self::ConfigMap => "configmap",
             Self::Secret => "secret",
+            Self::Service => "service",
+            Self::EndpointSlice => "endpointslice.discovery.k8s.io",
+            Self::NetworkPolicy => "networkpolicy.networking.k8s.io",
+            Self::Namespace => "namespace",
         })
     }
 }

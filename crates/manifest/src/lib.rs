@@ -21,6 +21,7 @@ mod suggest;
 mod syntax;
 mod validate;
 
+pub use defaults::NAMESPACE_NAME_LABEL;
 pub use document::{Document, Located, Origin};
 pub use error::{Error, Errors};
 pub use input::{parse, read};

@@ -17,3 +17,6 @@ pub const DATA_BYTES: usize = 1 << 20;
 
 /// Errors reported at once.
 pub const ERRORS: usize = 50;
+
+/// The ports that a Service may have on the node.
+pub const NODE_PORTS: std::ops::RangeInclusive<u16> = 30000..=32767;

@@ -3,7 +3,9 @@
 use std::fmt;
 
 use k8s_openapi::api::apps::v1::Deployment;
-use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Pod, Secret, Service};
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use k8s_openapi::api::networking::v1::NetworkPolicy;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
@@ -19,12 +21,17 @@ pub enum Object {
     Deployment(Box<Deployment>),
     ConfigMap(Box<ConfigMap>),
     Secret(Box<Secret>),
+    Service(Box<Service>),
+    EndpointSlice(Box<EndpointSlice>),
+    NetworkPolicy(Box<NetworkPolicy>),
+    Namespace(Box<Namespace>),
 }
 
 /// What makes two objects the same one. It displays as in kubectl: `deployment.apps/web`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ObjectKey {
     pub kind: Kind,
+    /// Empty for a Namespace.
     pub namespace: String,
     pub name: String,
 }
@@ -36,6 +43,10 @@ impl Object {
             Self::Deployment(_) => Kind::Deployment,
             Self::ConfigMap(_) => Kind::ConfigMap,
             Self::Secret(_) => Kind::Secret,
+            Self::Service(_) => Kind::Service,
+            Self::EndpointSlice(_) => Kind::EndpointSlice,
+            Self::NetworkPolicy(_) => Kind::NetworkPolicy,
+            Self::Namespace(_) => Kind::Namespace,
         }
     }
 
@@ -53,7 +64,7 @@ impl Object {
         match self {
             Self::Pod(pod) => vec![Pod::clone(pod)],
             Self::Deployment(deployment) => crate::replicas(deployment),
-            Self::ConfigMap(_) | Self::Secret(_) => Vec::new(),
+            _ => Vec::new(),
         }
     }
 
@@ -63,6 +74,10 @@ impl Object {
             Self::Deployment(deployment) => &deployment.metadata,
             Self::ConfigMap(config_map) => &config_map.metadata,
             Self::Secret(secret) => &secret.metadata,
+            Self::Service(service) => &service.metadata,
+            Self::EndpointSlice(slice) => &slice.metadata,
+            Self::NetworkPolicy(policy) => &policy.metadata,
+            Self::Namespace(namespace) => &namespace.metadata,
         }
     }
 
@@ -72,6 +87,10 @@ impl Object {
             Self::Deployment(deployment) => &mut deployment.metadata,
             Self::ConfigMap(config_map) => &mut config_map.metadata,
             Self::Secret(secret) => &mut secret.metadata,
+            Self::Service(service) => &mut service.metadata,
+            Self::EndpointSlice(slice) => &mut slice.metadata,
+            Self::NetworkPolicy(policy) => &mut policy.metadata,
+            Self::Namespace(namespace) => &mut namespace.metadata,
         }
     }
 
@@ -81,6 +100,10 @@ impl Object {
             Kind::Deployment => serde_json::from_value(value).map(Self::Deployment),
             Kind::ConfigMap => serde_json::from_value(value).map(Self::ConfigMap),
             Kind::Secret => serde_json::from_value(value).map(Self::Secret),
+            Kind::Service => serde_json::from_value(value).map(Self::Service),
+            Kind::EndpointSlice => serde_json::from_value(value).map(Self::EndpointSlice),
+            Kind::NetworkPolicy => serde_json::from_value(value).map(Self::NetworkPolicy),
+            Kind::Namespace => serde_json::from_value(value).map(Self::Namespace),
         }
     }
 }

@@ -25,5 +25,5 @@ pub use egress::default_address;
 pub use ipnet::Ipv4Net;
 pub use lan::Lan;
 pub use namespace::Namespace;
-pub use ranges::claim_range;
+pub use ranges::{claim_range, reclaim_range};
 pub use vpc::Vpc;

@@ -36,6 +36,12 @@ pub async fn claim_range(
     Worker::start()?.run(job).await
 }
 
+/// Claims the very range that `tag` had before a reboot, if nothing has taken it since.
+pub async fn reclaim_range(namespace: &Namespace, tag: &str, range: Ipv4Net) -> Result<(), Fault> {
+    let (namespace, tag) = (namespace.clone(), Tag::parse(tag)?);
+    Worker::start()?.run(async move { hold(&netlink::links(&namespace)?, tag, range).await }).await
+}
+
 pub(crate) async fn claim(links: &Links, tag: Tag, prefix_len: u8) -> Result<Ipv4Net, Fault> {
     let mut routes = read(links).await?;
     if let Some(held) = routes.iter().find(|route| route.is_held_by(tag)) {

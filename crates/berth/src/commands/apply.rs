@@ -8,7 +8,7 @@ use berth_node::source::files::Outcome;
 
 use crate::local::{self, Daemon};
 use crate::remote::{self, Place};
-use crate::{Context, Usage};
+use crate::{Context, Usage, reach};
 
 #[derive(clap::Args)]
 pub struct Files {
@@ -50,7 +50,7 @@ impl Files {
                     "spec.template.spec",
                     deployment.spec.as_ref().and_then(|spec| spec.template.spec.as_ref()),
                 ),
-                Object::ConfigMap(_) | Object::Secret(_) => continue,
+                _ => continue,
             };
             if let Some(unsupported) = spec.and_then(berth_node::source::files::unsupported_field) {
                 let field = FieldPath::default().join(prefix).join(&unsupported.field);
@@ -90,8 +90,9 @@ pub async fn apply_here(objects: Vec<Object>, context: &Context) -> anyhow::Resu
     local::warn_of_firewall(context).await?;
     let outcomes = Daemon::start(context).await?.client.apply(objects, false).await;
     local::retire_if_idle(context).await?;
-    print_outcomes(&outcomes?);
-    Ok(())
+    let outcomes = outcomes?;
+    print_outcomes(&outcomes);
+    reach::tell(&outcomes, context).await
 }
 
 pub async fn delete(args: DeleteArgs, context: &Context) -> anyhow::Result<ExitCode> {

@@ -2,14 +2,15 @@
 
 use anyhow::Context as _;
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::core::v1::{Node, Pod, Service, ServicePort};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::api::ListParams;
-use kube::{Api, Resource, ResourceExt};
+use kube::core::NamespaceResourceScope;
+use kube::{Api, Client, Resource, ResourceExt};
 use serde_json::json;
 
 use crate::remote::Place;
-use crate::{Context, Usage, local, summary, table};
+use crate::{Context, Usage, local, reach, summary, table};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -29,6 +30,8 @@ pub struct Args {
 enum Kind {
     #[value(alias = "pod", alias = "po")]
     Pods,
+    #[value(alias = "service", alias = "svc")]
+    Services,
     #[value(alias = "node", alias = "no")]
     Nodes,
 }
@@ -43,22 +46,13 @@ enum Format {
 pub async fn run(args: Args, context: &Context) -> anyhow::Result<()> {
     let all = ListParams::default();
     match (args.kind, args.place.client(context).await?) {
-        (Kind::Pods, None) => {
-            let mut pods = local::pods(context).await?;
-            pods.retain(|pod| {
-                args.all_namespaces
-                    || pod.metadata.namespace.as_deref() == Some(args.place.local_namespace())
-            });
-            args.print(pods, pod_columns)
+        (Kind::Pods, None) => args.print(args.in_scope(local::pods(context).await?), pod_columns),
+        (Kind::Pods, Some(client)) => args.print(args.list(client).await?, pod_columns),
+        (Kind::Services, None) => {
+            let services = local::services(context).await?.map(|services| services.all);
+            args.print(args.in_scope(services.unwrap_or_default()), service_columns)
         }
-        (Kind::Pods, Some(client)) => {
-            let pods = if args.all_namespaces {
-                Api::<Pod>::all(client)
-            } else {
-                Api::default_namespaced(client)
-            };
-            args.print(pods.list(&all).await?.items, pod_columns)
-        }
+        (Kind::Services, Some(client)) => args.print(args.list(client).await?, service_columns),
         (Kind::Nodes, Some(client)) => {
             args.print(Api::<Node>::all(client).list(&all).await?.items, node_columns)
         }
@@ -73,6 +67,25 @@ pub async fn run(args: Args, context: &Context) -> anyhow::Result<()> {
 type Column = (&'static str, String, bool);
 
 impl Args {
+    fn in_scope<K: Resource>(&self, mut objects: Vec<K>) -> Vec<K> {
+        let namespace = Some(self.place.local_namespace());
+        objects.retain(|each| self.all_namespaces || each.meta().namespace.as_deref() == namespace);
+        objects
+    }
+
+    async fn list<K>(&self, client: Client) -> kube::Result<Vec<K>>
+    where
+        K: Resource<DynamicType = (), Scope = NamespaceResourceScope>,
+        K: Clone + std::fmt::Debug + serde::de::DeserializeOwned,
+    {
+        let api = if self.all_namespaces {
+            Api::<K>::all(client)
+        } else {
+            Api::default_namespaced(client)
+        };
+        Ok(api.list(&ListParams::default()).await?.items)
+    }
+
     fn print<K>(&self, mut objects: Vec<K>, columns: fn(&K) -> Vec<Column>) -> anyhow::Result<()>
     where
         K: Resource<DynamicType = ()> + serde::Serialize,
@@ -135,6 +148,29 @@ fn pod_columns(pod: &Pod) -> Vec<Column> {
                 .unwrap_or_default(),
             true,
         ),
+    ]
+}
+
+fn service_columns(service: &Service) -> Vec<Column> {
+    let spec = service.spec.clone().unwrap_or_default();
+    let list = |items: Vec<String>| or_none(Some(&items.join(",")).filter(|_| !items.is_empty()));
+    let external = match (spec.type_.as_deref(), reach::external_addresses(service)) {
+        (Some("ExternalName"), _) => or_none(spec.external_name.as_ref()),
+        (Some("LoadBalancer"), addresses) if addresses.is_empty() => "<pending>".into(),
+        (_, addresses) => list(addresses),
+    };
+    let port = |port: &ServicePort| {
+        let on_node = port.node_port.map(|number| format!(":{number}")).unwrap_or_default();
+        format!("{}{on_node}/{}", port.port, port.protocol.as_deref().unwrap_or("TCP"))
+    };
+    let selector = spec.selector.iter().flatten().map(|(key, value)| format!("{key}={value}"));
+    vec![
+        ("TYPE", or_none(spec.type_.as_ref()), false),
+        ("CLUSTER-IP", or_none(spec.cluster_ip.as_ref()), false),
+        ("EXTERNAL-IP", external, false),
+        ("PORT(S)", list(spec.ports.iter().flatten().map(port).collect()), false),
+        ("AGE", age(&service.metadata), false),
+        ("SELECTOR", list(selector.collect()), true),
     ]
 }
 

@@ -217,7 +217,9 @@ fn bad_input_is_named_and_nothing_is_applied() {
     sealed(|| {
         let (host, file) = (Host::new(), scratch().join("app.yaml"));
         let before = footprint();
-        let service = "---\napiVersion: v1\nkind: Service\nmetadata: {name: web}\n";
+        let ingress = "---\napiVersion: networking.k8s.io/v1\nkind: Ingress\n";
+        let service = "---\napiVersion: v1\nkind: Service\nmetadata: {name: web}\n\
+            spec: {ipFamilies: [IPv6], ports: [{port: 80}]}\n";
         for (text, expected) in [
             (
                 APP.replace("image:", "imagee:"),
@@ -228,7 +230,8 @@ fn bad_input_is_named_and_nothing_is_applied() {
                 APP.replace("configMap: {name: settings}", "csi: {driver: disk}"),
                 "app.yaml:31: spec.template.spec.volumes[0].csi: ",
             ),
-            (format!("{APP}{service}"), "berth cluster create"),
+            (format!("{APP}{ingress}"), "berth cluster create"),
+            (format!("{APP}{service}"), "spec.ipFamilies: berth's network has only IPv4"),
         ] {
             fs::write(&file, text).unwrap();
             for command in ["run", "apply"] {

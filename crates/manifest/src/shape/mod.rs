@@ -8,7 +8,9 @@ mod probe;
 use std::sync::LazyLock;
 
 use k8s_openapi::api::apps::v1::Deployment;
-use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Pod, Secret, Service};
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use k8s_openapi::api::networking::v1::NetworkPolicy;
 
 pub(crate) use conform::conform;
 
@@ -38,11 +40,19 @@ impl Shape {
         static DEPLOYMENT: LazyLock<Shape> = LazyLock::new(probe::shape::<Deployment>);
         static CONFIG_MAP: LazyLock<Shape> = LazyLock::new(probe::shape::<ConfigMap>);
         static SECRET: LazyLock<Shape> = LazyLock::new(probe::shape::<Secret>);
+        static SERVICE: LazyLock<Shape> = LazyLock::new(probe::shape::<Service>);
+        static SLICE: LazyLock<Shape> = LazyLock::new(probe::shape::<EndpointSlice>);
+        static POLICY: LazyLock<Shape> = LazyLock::new(probe::shape::<NetworkPolicy>);
+        static NAMESPACE: LazyLock<Shape> = LazyLock::new(probe::shape::<Namespace>);
         match kind {
             Kind::Pod => &POD,
             Kind::Deployment => &DEPLOYMENT,
             Kind::ConfigMap => &CONFIG_MAP,
             Kind::Secret => &SECRET,
+            Kind::Service => &SERVICE,
+            Kind::EndpointSlice => &SLICE,
+            Kind::NetworkPolicy => &POLICY,
+            Kind::Namespace => &NAMESPACE,
         }
     }
 

@@ -3,6 +3,8 @@
 use super::field::{Field, unique};
 use super::format::{DNS_LABEL, HEADER_NAME, PORT_NAME};
 
+pub(super) const PROTOCOLS: &[&str] = &["TCP", "UDP", "SCTP"];
+
 pub(super) fn container(container: &Field) {
     container.get("name").required().matches(DNS_LABEL);
     let image = container.get("image");
@@ -36,7 +38,7 @@ pub(super) fn port(port: &Field) {
     port.get("name").matches(PORT_NAME);
     port.get("containerPort").required().within(1..=65535);
     port.get("hostPort").within(0..=65535);
-    port.get("protocol").one_of(&["TCP", "UDP", "SCTP"]);
+    port.get("protocol").one_of(PROTOCOLS);
 }
 
 pub(super) fn probe(probe: &Field) {
@@ -62,8 +64,11 @@ pub(super) fn http_get(action: &Field) {
 }
 
 pub(super) fn target_port(action: &Field) {
-    let port = action.get("port");
-    port.required().within(1..=65535);
+    number_or_name(action.get("port").required());
+}
+
+pub(super) fn number_or_name(port: &Field) {
+    port.within(1..=65535);
     match port.text() {
         Some(text) if text.parse::<u16>().is_ok() => port.refuse("a port number takes no quotes"),
         _ => port.matches(PORT_NAME),

@@ -2,6 +2,8 @@
 
 use std::net::IpAddr;
 
+use ipnet::IpNet;
+
 #[derive(Clone, Copy)]
 pub(super) struct Format {
     test: fn(&str) -> bool,
@@ -18,6 +20,11 @@ impl Format {
 pub(super) const DNS_LABEL: Format = Format {
     test: |text| text.len() <= 63 && is_dns_word(text),
     description: "at most 63 of a-z, 0-9 and '-', with a letter or digit at each end",
+};
+
+pub(super) const SERVICE_NAME: Format = Format {
+    test: |text| DNS_LABEL.accepts(text) && text.starts_with(|c: char| c.is_ascii_lowercase()),
+    description: "at most 63 of a-z, 0-9 and '-', from a letter to a letter or digit",
 };
 
 pub(super) const DNS_SUBDOMAIN: Format = Format {
@@ -94,6 +101,29 @@ pub(super) const SYSCTL_NAME: Format = Format {
 
 pub(super) const IP_ADDRESS: Format =
     Format { test: |text| text.parse::<IpAddr>().is_ok(), description: "an IP address" };
+
+/// Traffic is sent to such an address, or taken over from it.
+pub(super) const ROUTABLE_ADDRESS: Format = Format {
+    test: |text| match text.parse() {
+        Ok(IpAddr::V4(address)) => {
+            let is_local_group = matches!(address.octets(), [224, 0, 0, _]);
+            !(address.is_unspecified()
+                || address.is_loopback()
+                || address.is_link_local()
+                || is_local_group)
+        }
+        Ok(IpAddr::V6(address)) => {
+            !(address.is_unspecified() || address.is_loopback() || address.is_unicast_link_local())
+        }
+        Err(_) => false,
+    },
+    description: "an IP address that is not loopback, link-local or all zeros",
+};
+
+pub(super) const CIDR: Format = Format {
+    test: |text| text.parse::<IpNet>().is_ok(),
+    description: "a range such as 10.0.0.0/8",
+};
 
 pub(super) const HOST_PATH: Format =
     Format { test: |text| !steps_up(text), description: "a path without '..'" };

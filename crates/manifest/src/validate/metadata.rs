@@ -1,14 +1,20 @@
 //! Names, labels, annotations and label selectors.
 
 use super::field::Field;
-use super::format::{ANNOTATION_KEY, DNS_LABEL, DNS_SUBDOMAIN, LABEL_VALUE, QUALIFIED_NAME};
+use super::format::{
+    ANNOTATION_KEY, DNS_LABEL, DNS_SUBDOMAIN, LABEL_VALUE, QUALIFIED_NAME, SERVICE_NAME,
+};
 
 const ANNOTATION_BYTES: usize = 256 << 10;
 
 /// The identity of a whole object, which a template need not have.
 pub(super) fn object(object: &Field) {
     let metadata = object.get("metadata");
-    metadata.get("name").required().matches(DNS_SUBDOMAIN);
+    metadata.get("name").required().matches(match object.get("kind").text() {
+        Some("Service") => SERVICE_NAME,
+        Some("Namespace") => DNS_LABEL,
+        _ => DNS_SUBDOMAIN,
+    });
     metadata.get("namespace").matches(DNS_LABEL);
 }
 

@@ -11,8 +11,11 @@ mod field;
 mod format;
 mod metadata;
 mod pod;
+mod policy;
 mod resources;
 mod security;
+mod service;
+mod slice;
 mod volume;
 
 use std::cell::RefCell;
@@ -92,6 +95,13 @@ fn check(type_name: &str, field: &Field) {
         "VolumeProjection" => volume::projection(field),
         "KeyToPath" => volume::key_to_path(field),
         "DownwardAPIVolumeFile" => volume::downward_file(field),
+        "ServiceSpec" => service::spec(field),
+        "ServicePort" => service::port(field),
+        "EndpointSlice" => slice::slice(field),
+        "NetworkPolicySpec" => policy::spec(field),
+        "NetworkPolicyPeer" => policy::peer(field),
+        "NetworkPolicyPort" => policy::port(field),
+        "IPBlock" => policy::block(field),
         _ => {}
     }
 }

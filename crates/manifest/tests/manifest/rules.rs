@@ -19,6 +19,9 @@ fn manifest(place: &str, yaml: &str) -> String {
         }
         "configmap" => object("v1", "ConfigMap", yaml),
         "secret" => object("v1", "Secret", yaml),
+        "service" => object("v1", "Service", &format!("spec: {{{yaml}}}")),
+        "slice" => object("discovery.k8s.io/v1", "EndpointSlice", yaml),
+        "policy" => object("networking.k8s.io/v1", "NetworkPolicy", &format!("spec: {{{yaml}}}")),
         "metadata" => format!("apiVersion: v1, kind: ConfigMap, metadata: {{{yaml}}}"),
         "object" => yaml.to_owned(),
         _ => panic!("no place is called {place}"),

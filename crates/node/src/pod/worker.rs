@@ -221,7 +221,7 @@ impl Worker {
     }
 }
 
-fn is_ready(status: Option<&PodStatus>) -> bool {
+pub fn is_ready(status: Option<&PodStatus>) -> bool {
     let mut conditions = status.into_iter().flat_map(|status| status.conditions.iter().flatten());
     conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
 }

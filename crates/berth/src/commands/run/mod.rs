@@ -11,7 +11,7 @@ use std::time::Duration;
 use berth_image::{Keychain, PullOptions, Reference, Registries};
 use berth_manifest::{Object, ObjectKey};
 use berth_node::TenantName;
-use berth_node::source::files::is_among;
+use berth_node::source::files::{Outcome, is_among};
 use k8s_openapi::api::core::v1::Pod;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
@@ -19,7 +19,7 @@ use self::output::Output;
 use self::report::{Report, Standing};
 use super::apply::{self, Files};
 use crate::local::{self, Daemon};
-use crate::{Context, Usage, progress};
+use crate::{Context, Usage, progress, reach};
 
 /// How long an interrupted run waits for a reader of its output that has stalled.
 const LAST_WORDS: Duration = Duration::from_secs(5);
@@ -54,21 +54,26 @@ pub async fn run(args: Args, context: &Context) -> anyhow::Result<ExitCode> {
 
     // From here on there is something to clean up, so a signal must not end this process.
     let mut interrupts = Interrupts::catch()?;
-    let keys: Vec<ObjectKey> = objects.iter().map(Object::key).collect();
     let daemon = Daemon::start(context).await?;
     let mut report = Report::begin(pods.len());
     let applied = daemon.client.apply(objects, true).await;
     let mut output = Output::new(daemon.client.clone(), &pods);
     drop(daemon);
-    if let Err(fault) = applied {
+    if applied.is_err() {
         local::retire_if_idle(context).await?;
-        return Err(fault.into());
     }
-
+    let applied = applied?;
+    // A Namespace that was there already is not this run's to remove.
+    let created = applied.iter().filter(|(_, outcome)| *outcome == Outcome::Created);
+    let keys: Vec<ObjectKey> = created.map(|(key, _)| key.clone()).collect();
     let closed = output.closed();
+    let followed = async {
+        reach::tell(&applied, context).await?;
+        follow(&keys, &mut report, &mut output, context).await
+    };
     let succeeded = tokio::select! {
         () = closed => Ok(false),
-        succeeded = follow(&keys, &mut report, &mut output, context) => succeeded,
+        succeeded = followed => succeeded,
         () = interrupts.next() => {
             report::say("Stopping. Interrupt again to stop without waiting.");
             Ok(false)

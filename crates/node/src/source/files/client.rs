@@ -13,10 +13,11 @@ use hyper::{Method, Request, Response};
 use hyper_util::rt::TokioIo;
 use k8s_openapi::api::core::v1::Pod;
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, Lines};
 use tokio::net::UnixStream;
 
-use super::service::{Apply, Changes, Delete, SOCKET};
+use super::service::{Apply, Changes, Delete, SOCKET, Services};
 use super::store::{self, Outcomes};
 use crate::node::NodeFolder;
 use crate::server::LogOptions;
@@ -73,9 +74,11 @@ impl Client {
     }
 
     async fn change(&self, path: &str, body: &impl Serialize) -> Outcomes {
-        let answer = whole(self.request(Method::POST, path, body).await?).await?;
-        serde_json::from_slice(&answer)
-            .or_fault(Code::NodeUnreachable, || String::from_utf8_lossy(&answer).into_owned())?
+        decode(self.request(Method::POST, path, body).await?).await?
+    }
+
+    pub async fn services(&self) -> Result<Services, Fault> {
+        decode(self.request(Method::GET, "/services", &()).await?).await
     }
 
     /// Applies all of `objects` or none. With `only_new`, none of them may exist yet.
@@ -128,6 +131,15 @@ impl Client {
 
 async fn whole(response: Response<Incoming>) -> Result<Bytes, Fault> {
     Ok(response.into_body().collect().await.or_fault(Code::NodeUnreachable, lost)?.to_bytes())
+}
+
+async fn decode<T: DeserializeOwned>(response: Response<Incoming>) -> Result<T, Fault> {
+    let answer = whole(response).await?;
+    serde_json::from_slice(&answer).map_err(|_| {
+        Fault::new(Code::NodeUnreachable, "berth's daemon does not understand the request")
+            .evidence(format!("it answered {:?}", String::from_utf8_lossy(&answer)))
+            .fix("if berth was upgraded, kill the `berth daemon` process; its pods run on")
+    })
 }
 
 fn reader(response: Response<Incoming>) -> Reader {

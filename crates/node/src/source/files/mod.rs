@@ -1,15 +1,25 @@
 //! Manifest files as a source: what `berth run` and `berth apply` have been given, with no control
-//! plane. It does a Deployment controller's work itself, and keeps the pods' statuses in memory.
+//! plane. It does the work of the API server and the controllers itself, and keeps the pods'
+//! statuses in memory.
 
+mod allocate;
 mod client;
+mod endpoints;
+mod ports;
+mod publish;
+mod range;
 mod service;
 mod store;
+#[cfg(test)]
+mod tests;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::net::Ipv4Addr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use berth_fault::{Code, Fault};
 use berth_manifest::{Object, ObjectKey};
+use berth_network::Ipv4Net;
 use futures::FutureExt;
 use futures::future::{BoxFuture, ready};
 use jiff::Timestamp;
@@ -18,15 +28,15 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use tokio::sync::watch;
 
 pub use self::client::{Client, PodStream};
-pub use self::service::serve;
+pub use self::service::{Services, serve};
 pub use self::store::{Outcome, is_among};
 use self::store::{Outcomes, PodName, Store};
 use super::{DataKey, Event, Lookup, Source, Token};
 use crate::key::{Origin, PodKey};
-use crate::pod::Desired;
 use crate::pod::support::{self, Unsupported};
+use crate::pod::{Desired, Sandbox};
 use crate::tenant::Tenant;
-use crate::view::View;
+use crate::view::{Listing, View};
 
 /// The first field of `spec` that cannot be honoured, by any node or without a control plane.
 pub fn unsupported_field(spec: &PodSpec) -> Option<Unsupported> {
@@ -38,6 +48,9 @@ struct FileSource {
     /// The pods that the node has, with their statuses.
     pods: watch::Sender<BTreeMap<PodName, Arc<Pod>>>,
     view: View,
+    service_range: Ipv4Net,
+    /// Where node ports and LoadBalancers are reached.
+    host: Ipv4Addr,
 }
 
 struct State {
@@ -51,36 +64,60 @@ fn name_of(pod: &PodKey) -> PodName {
     (pod.namespace.clone(), pod.name.clone())
 }
 
+fn has_reported(pod: &Arc<Pod>) -> bool {
+    pod.status.as_ref().is_some_and(|status| status.start_time.is_some())
+}
+
 impl FileSource {
-    fn new(store: Store) -> Self {
+    fn new(store: Store, service_range: Ipv4Net, host: Ipv4Addr) -> Self {
         let state = State { store, wanted: BTreeMap::new(), followed: HashMap::new() };
         let view = View { names_pods: true, ..View::default() };
-        view.services.replace([]);
-        view.slices.replace([]);
-        view.service_ranges.replace([]);
-        view.nodes.replace([]);
-        view.policies.replace([]);
-        view.namespaces.replace([]);
-        view.pods.replace([]);
-        Self { state: state.into(), pods: watch::Sender::default(), view }
+        Self { state: state.into(), pods: watch::Sender::default(), view, service_range, host }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Hands the node the stored pods, and has it remove any others that it finds.
-    fn resume(&self, tenant: &Arc<Tenant>) {
+    /// Hands the node the stored pods, and has it remove any others that it finds. Returns
+    /// the uids of those that an earlier daemon left running.
+    fn resume(&self, tenant: &Arc<Tenant>) -> BTreeSet<String> {
+        let running = (tenant.node.pods.recovered().values())
+            .filter(|observed| observed.sandbox == Sandbox::Ready)
+            .map(|observed| observed.key.uid.clone())
+            .collect();
         let mut state = self.state();
         state.wanted = state.store.pods(&tenant.node.name);
         self.pods.send_replace(
             state.wanted.iter().map(|(name, pod)| (name.clone(), pod.clone().into())).collect(),
         );
+        publish::objects(&self.view, &state.store, &self.pods.borrow(), self.host);
         tenant.replace(Origin::Source, state.wanted.values().cloned().collect());
+        running
+    }
+
+    /// Keeps the view's pods and endpoints true, from when the pods with the uids `running` have
+    /// been adopted. Other pods are not waited for, since they may be waiting for the view.
+    async fn publish_pods(&self, running: BTreeSet<String>) {
+        let mut pods = self.pods.subscribe();
+        let is_known = |pod: &Arc<Pod>| {
+            has_reported(pod) || !pod.metadata.uid.as_ref().is_some_and(|uid| running.contains(uid))
+        };
+        _ = pods.wait_for(|pods| pods.values().all(is_known)).await;
+        loop {
+            publish::pods(&self.view, &self.state().store, &pods.borrow_and_update());
+            _ = pods.changed().await;
+        }
+    }
+
+    fn services(&self) -> Services {
+        let state = self.state();
+        let all = state.store.services().map(|each| publish::with_status(each, self.host));
+        Services { host: self.host, all: all.collect() }
     }
 
     fn apply(&self, tenant: &Arc<Tenant>, objects: Vec<Object>, only_new: bool) -> Outcomes {
-        let outcomes = self.state().store.apply(objects, only_new)?;
+        let outcomes = self.state().store.apply(objects, only_new, self.service_range)?;
         self.refresh(tenant, |_| None);
         Ok(outcomes)
     }
@@ -100,7 +137,7 @@ impl FileSource {
         Ok(outcomes)
     }
 
-    /// Brings the followers and the pods into line with the store. `grace` may override the
+    /// Brings the followers, the pods and the view into line with the store. `grace` may override the
     /// period of a pod that has to go.
     fn refresh(&self, tenant: &Arc<Tenant>, grace: impl Fn(&Pod) -> Option<i64>) {
         let state = &mut *self.state();
@@ -146,6 +183,12 @@ impl FileSource {
                 }
             }
         });
+        // The new pods' workers share this thread, so none of them has run yet.
+        let pods = self.pods.borrow();
+        publish::objects(&self.view, &state.store, &pods, self.host);
+        if self.view.pods.listing() == Listing::Complete {
+            publish::pods(&self.view, &state.store, &pods);
+        }
     }
 }
 

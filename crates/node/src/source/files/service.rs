@@ -1,5 +1,7 @@
 //! The daemon behind `berth run`: HTTP on a Unix socket that only root can reach.
 
+use std::net::Ipv4Addr;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,14 +13,15 @@ use axum::{Json, Router};
 use berth_fault::{Code, Fault, OrFault};
 use berth_manifest::{Object, ObjectKey};
 use berth_network::Namespace;
-use k8s_openapi::api::core::v1::Pod;
+use berth_state::Folder;
+use k8s_openapi::api::core::v1::{self, Pod};
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixListener;
 use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::FileSource;
 use super::store::{Outcomes, Store};
+use super::{FileSource, has_reported, publish, range};
 use crate::key::TenantName;
 use crate::node::Node;
 use crate::server;
@@ -43,6 +46,14 @@ pub(super) struct Delete {
     pub grace: Option<i64>,
 }
 
+/// The Services, with their addresses and statuses.
+#[derive(Serialize, Deserialize)]
+pub struct Services {
+    /// Where their node ports are reached.
+    pub host: Ipv4Addr,
+    pub all: Vec<v1::Service>,
+}
+
 #[derive(Clone)]
 struct Service {
     source: Arc<FileSource>,
@@ -53,38 +64,24 @@ struct Service {
 /// Runs what has been applied until a client retires the daemon, and then gives the host back all
 /// that the node took. Calls `ready` once clients can connect.
 pub async fn serve(node: Arc<Node>, ready: impl FnOnce()) -> Result<(), Fault> {
-    let source = Arc::new(FileSource::new(Store::open(&node.folder)?));
-    let tenant = Tenant::new(TenantName::system(), node.clone(), source.clone());
-    let folder = berth_state::Folder::open(node.folder.path())
-        .or_fault(Code::StateUnusable, || "cannot open the node's folder")?;
-    let socket = folder.short_path(SOCKET);
-    let listen = async {
-        let range =
-            berth_network::claim_range(&Namespace::current()?, &node.folder.tag(), RANGE_PREFIX)
-                .await?;
-        tenant.network.open(range).await?;
-        _ = std::fs::remove_file(&socket);
-        UnixListener::bind(&socket)
-            .or_fault(Code::StateUnusable, || "cannot create the node's socket")
-    };
-    let listener = match listen.await {
-        Ok(listener) => listener,
+    let store = Store::open(&node.folder)?;
+    let is_empty = store.is_empty();
+    let Opened { source, tenant, listener, socket, _folder } = match open(&node, store).await {
+        Ok(opened) => opened,
         Err(fault) => {
-            if source.state().store.is_empty() {
-                _ = node.dismantle().await;
+            if is_empty {
+                _ = dismantle(&node).await;
             }
             return Err(fault);
         }
     };
+    let running = source.resume(&tenant);
     let network = AbortOnDropHandle::new(tokio::spawn({
-        let tenant = tenant.clone();
-        async move { crate::network::serve(&tenant).await }
+        let (tenant, source) = (tenant.clone(), source.clone());
+        async move { tokio::join!(source.publish_pods(running), crate::network::serve(&tenant)) }
     }));
-    source.resume(&tenant);
     // The client that is waiting must not see a running pod as Pending.
     let mut pods = source.pods.subscribe();
-    let has_reported =
-        |pod: &Arc<Pod>| pod.status.as_ref().is_some_and(|status| status.start_time.is_some());
     _ = tokio::time::timeout(ADOPTION, pods.wait_for(|pods| pods.values().all(has_reported))).await;
     ready();
 
@@ -93,6 +90,7 @@ pub async fn serve(node: Arc<Node>, ready: impl FnOnce()) -> Result<(), Fault> {
         .route("/apply", post(apply))
         .route("/delete", post(delete))
         .route("/retire", post(retire))
+        .route("/services", get(services))
         .route("/watch", get(watch))
         .layer(DefaultBodyLimit::disable())
         .with_state(service.clone())
@@ -106,7 +104,48 @@ pub async fn serve(node: Arc<Node>, ready: impl FnOnce()) -> Result<(), Fault> {
     // It would put back what is about to be removed.
     network.abort();
     _ = network.await;
-    node.dismantle().await
+    dismantle(&node).await
+}
+
+struct Opened {
+    source: Arc<FileSource>,
+    tenant: Arc<Tenant>,
+    listener: UnixListener,
+    socket: PathBuf,
+    /// The socket's path leads through it.
+    _folder: Folder,
+}
+
+/// Takes the ranges, brings the pod network up, and listens.
+async fn open(node: &Arc<Node>, mut store: Store) -> Result<Opened, Fault> {
+    // First, so that the pods cannot be given the range that stored Services are in.
+    let services = range::claim(&node.folder, store.service_address()).await?;
+    let pods = berth_network::claim_range(&Namespace::current()?, &node.folder.tag(), RANGE_PREFIX)
+        .await?;
+    store.settle_in(services)?;
+    // A host with no address of its own still has the pods' gateway.
+    let host = pods.hosts().next().filter(|_| node.address.is_loopback()).unwrap_or(node.address);
+    let source = Arc::new(FileSource::new(store, services, host));
+    publish::machine(&source.view, &node.name, host, pods, services);
+    let tenant = Tenant::new(TenantName::system(), node.clone(), source.clone());
+    tenant.network.open(pods).await?;
+
+    let folder = Folder::open(node.folder.path())
+        .or_fault(Code::StateUnusable, || "cannot open the node's folder")?;
+    let socket = folder.short_path(SOCKET);
+    _ = std::fs::remove_file(&socket);
+    let listener = UnixListener::bind(&socket)
+        .or_fault(Code::StateUnusable, || "cannot create the node's socket")?;
+    Ok(Opened { source, tenant, listener, socket, _folder: folder })
+}
+
+async fn dismantle(node: &Node) -> Result<(), Fault> {
+    let released = range::release(&node.folder).await;
+    node.dismantle().await.and(released)
+}
+
+async fn services(State(service): State<Service>) -> Json<Services> {
+    Json(service.source.services())
 }
 
 async fn apply(State(service): State<Service>, Json(request): Json<Apply>) -> Json<Outcomes> {

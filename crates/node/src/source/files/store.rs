@@ -1,17 +1,21 @@
 //! The objects that have been applied, as one durable record: a change is made whole or not at all.
 
 use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use berth_fault::{Code, Fault, OrFault};
 use berth_manifest::{Kind, Object, ObjectKey};
+use berth_network::Ipv4Net;
 use berth_state::{Durability, Record};
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{Pod, PodStatus};
+use k8s_openapi::api::core::v1::{Pod, PodStatus, Service};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{OwnerReference, Time};
 use serde::{Deserialize, Serialize};
 
+use super::allocate;
+use super::ports::HeldPorts;
 use crate::node::NodeFolder;
 use crate::source::{DataKey, DataKind, Lookup};
 
@@ -41,6 +45,7 @@ impl Record for Objects {
 pub struct Store {
     path: PathBuf,
     objects: BTreeMap<ObjectKey, Object>,
+    ports: HeldPorts,
 }
 
 /// The record exists only while there are objects.
@@ -60,11 +65,35 @@ impl Store {
             .into_iter()
             .flat_map(|stored| stored.value.0)
             .map(|object| (object.key(), object));
-        Ok(Self { objects: objects.collect(), path })
+        Ok(Self { objects: objects.collect(), path, ports: HeldPorts::default() })
     }
 
     pub fn is_empty(&self) -> bool {
         self.objects.is_empty()
+    }
+
+    pub fn objects(&self) -> impl Iterator<Item = &Object> {
+        self.objects.values()
+    }
+
+    pub fn services(&self) -> impl Iterator<Item = &Service> {
+        self.objects().filter_map(|object| match object {
+            Object::Service(service) => Some(&**service),
+            _ => None,
+        })
+    }
+
+    /// Any ClusterIP, which shows the range that they were given from.
+    pub fn service_address(&self) -> Option<Ipv4Addr> {
+        self.services().flat_map(|service| &service.spec).find_map(allocate::address)
+    }
+
+    /// Takes back the Services' ports, and moves their addresses if `range` is a new one.
+    pub fn settle_in(&mut self, range: Ipv4Net) -> Result<(), Fault> {
+        let mut next = self.objects.clone();
+        (services_mut(&mut next).into_iter().flat_map(|service| &mut service.spec))
+            .for_each(|spec| allocate::renumber(spec, range));
+        self.commit(next)
     }
 
     fn commit(&mut self, objects: BTreeMap<ObjectKey, Object>) -> Result<(), Fault> {
@@ -79,15 +108,23 @@ impl Store {
                 .or_fault(Code::StateUnusable, unwritable)?,
         }
         self.objects = objects;
+        let specs = self.services().flat_map(|service| &service.spec);
+        self.ports.keep(specs.flat_map(allocate::host_ports).collect());
         Ok(())
     }
 
-    pub fn apply(&mut self, objects: Vec<Object>, only_new: bool) -> Outcomes {
-        let (mut next, mut outcomes) = (self.objects.clone(), Vec::new());
+    pub fn apply(&mut self, objects: Vec<Object>, only_new: bool, range: Ipv4Net) -> Outcomes {
+        let (mut next, keys): (_, Vec<_>) =
+            (self.objects.clone(), objects.iter().map(Object::key).collect());
         for mut object in objects {
             let key = object.key();
             let old = next.remove(&key);
-            if only_new && old.is_some() {
+            // Several runs may share a namespace.
+            let is_shared = key.kind == Kind::Namespace
+                && old
+                    .as_ref()
+                    .is_some_and(|old| old.metadata().labels == object.metadata().labels);
+            if only_new && old.is_some() && !is_shared {
                 return Err(Fault::new(Code::ObjectConflict, format!("{key} already exists")).fix(
                     "change it with berth apply -f, or first remove it with berth delete -f",
                 ));
@@ -102,14 +139,19 @@ impl Store {
                     Timestamp::from_second(Timestamp::now().as_second()).ok().map(Time),
                 ),
             };
-            outcomes.push(match old {
-                None => (key.clone(), Outcome::Created),
-                Some(old) if old == object => (key.clone(), Outcome::Unchanged),
-                Some(_) => (key.clone(), Outcome::Configured),
-            });
+            if let (Object::Service(new), Some(Object::Service(old))) = (&mut object, old) {
+                allocate::inherit(new.spec.get_or_insert_default(), &old.spec.unwrap_or_default());
+            }
             next.insert(key, object);
         }
         check_names(&next)?;
+        allocate::allocate(services_mut(&mut next), range, |port| self.ports.rival(port))?;
+        let outcome = |key| match self.objects.get(&key) {
+            None => (key, Outcome::Created),
+            old if old == next.get(&key) => (key, Outcome::Unchanged),
+            Some(_) => (key, Outcome::Configured),
+        };
+        let outcomes = keys.into_iter().map(outcome).collect();
         self.commit(next)?;
         Ok(outcomes)
     }
@@ -117,7 +159,10 @@ impl Store {
     pub fn delete(&mut self, keys: &[ObjectKey]) -> Outcomes {
         let mut next = self.objects.clone();
         let outcomes = keys.iter().map(|key| {
-            (key.clone(), next.remove(key).map_or(Outcome::NotFound, |_| Outcome::Deleted))
+            let is_implied = key.kind == Kind::Namespace
+                && self.objects.keys().any(|other| other.namespace == key.name);
+            let was_there = next.remove(key).is_some() || is_implied;
+            (key.clone(), if was_there { Outcome::Deleted } else { Outcome::NotFound })
         });
         let outcomes = outcomes.collect();
         self.commit(next)?;
@@ -149,6 +194,14 @@ impl Store {
         };
         self.objects.values().flat_map(pods_of).map(bind).collect()
     }
+}
+
+fn services_mut(objects: &mut BTreeMap<ObjectKey, Object>) -> Vec<&mut Service> {
+    let services = objects.values_mut().filter_map(|object| match object {
+        Object::Service(service) => Some(&mut **service),
+        _ => None,
+    });
+    services.collect()
 }
 
 fn pod_name(pod: &Pod) -> PodName {
