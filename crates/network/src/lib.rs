@@ -14,6 +14,7 @@ mod lan;
 mod namespace;
 mod netlink;
 mod ranges;
+pub mod services;
 mod sweep;
 mod tag;
 mod veth;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use berth_fault::{Code, Fault};
 use ipnet::Ipv4Net;
+use nlink::netlink::devconf::Ipv4Devconf;
 
 use crate::firewall::Firewall;
 use crate::netlink::{self, Attempt, Links};
@@ -81,6 +82,18 @@ impl Vpc {
             let (address, outer_end) = (address.into(), OuterEnd::Routed);
             let veth = Veth { name: &name, inner: &pod, address, gateway, mtu, outer_end };
             veth.connect(&links).await
+        };
+        self.worker.run(job).await
+    }
+
+    /// Lets connections that the node makes to 127.0.0.0/8 be translated to the pod at `address`.
+    /// The guard still drops whatever the pod itself sends there.
+    pub async fn route_loopback(&self, address: Ipv4Addr) -> Result<(), Fault> {
+        let (links, name) = (self.links.clone(), self.tag.pod_link(address));
+        let job = async move {
+            let index = netlink::link_index(&links, &name).await?;
+            (links.set_ipv4_devconf_by_index(index, &[(Ipv4Devconf::RouteLocalnet, 1)]).await)
+                .to(|| format!("set route_localnet on {name}"))
         };
         self.worker.run(job).await
     }

@@ -32,6 +32,9 @@ impl Tenant {
             .filter_map(|observed| Some((observed.key.clone(), observed.leased_address()?)))
             .collect();
         let network = PodNetwork::new(node.folder.tag(), leases);
+        (node.pods.recovered().values())
+            .filter(|observed| observed.key.tenant == name)
+            .for_each(|observed| network.services.adopt(observed));
         Arc::new(Self { name, node, source, network, offer: watch::Sender::default() })
     }
 

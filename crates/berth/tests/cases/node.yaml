@@ -56,13 +56,6 @@
     - {await: {phase: Failed, reason: NodePorts}, of: pod/same}
     - {await: {phase: Running}, of: pod/udp}
 
-- name: a host port on the pod network
-  differs: berth forwards no host ports yet, so it holds the pod
-  main: {ports: [{containerPort: 80, hostPort: 18081}]}
-  steps:
-    - {only: berth, await: {phase: Pending, main.state.waiting: {reason: UnsupportedPodField, message: ~hostPort}}}
-    - {only: stock, await: {phase: Running}}
-
 - name: an extended resource is counted and a preempted pod gives it up
   given: {"priorityclass/{{namespace}}": {value: 1000}}
   steps:

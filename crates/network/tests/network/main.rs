@@ -4,4 +4,5 @@ mod guards;
 mod host;
 mod lan;
 mod pods;
+mod services;
 mod world;

@@ -19,6 +19,7 @@ use tokio::sync::watch;
 
 use self::dns::Dns;
 use self::policy::Policy;
+pub use self::services::HostPort;
 use self::services::Services;
 use crate::key::PodKey;
 use crate::tenant::Tenant;

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Desired;
 use crate::key::PodKey;
+use crate::network::HostPort;
 use crate::resources::{Allowance, Qos};
 
 /// The kubelet's back-off for crashes and pulls: 10 s, doubling to 5 minutes.
@@ -32,6 +33,8 @@ pub struct Observed {
     pub allowance: Allowance,
     /// Stays after the sandbox has gone, for the status of a finished pod.
     pub address: Option<Ipv4Addr>,
+    #[serde(default)]
+    pub host_ports: Vec<HostPort>,
     /// Set once the init containers have all done their part in this sandbox.
     pub initialized: bool,
     /// When the pod began to stop.
@@ -236,6 +239,7 @@ impl Observed {
             sandbox: Sandbox::Absent,
             allowance: Allowance::default(),
             address: None,
+            host_ports: HostPort::all_of(desired),
             initialized: false,
             ending: None,
             verdict: desired.is_settled().then_some(Verdict::Settled),

@@ -47,6 +47,7 @@ pub async fn create(pod: PodContext) -> Result<(), Fault> {
         let namespace =
             berth_network::Namespace::open(pod.folder.namespaces().path(Namespace::Network))?;
         network.vpc()?.attach(&namespace, address).await?;
+        network.services.attached(&pod, address).await?;
     }
     Ok(())
 }
@@ -96,7 +97,8 @@ pub async fn remove(pod: PodContext) -> Result<(), Fault> {
         _ => Ok(()),
     };
     let network = &pod.tenant.network;
-    tokio::join!(network.policy.release(&pod), network.services.release(&pod));
+    network.services.release(&pod);
+    network.policy.release(&pod).await;
     let removed = blocking(move || {
         // In every class, since a pod whose record was lost has no known one.
         let cgroup = (Qos::ALL.iter())

@@ -1,8 +1,10 @@
 //! The fields of a pod that berth cannot honour. Such a pod is held, with the field named: to run
 //! it without, say, its SELinux label would be worse than not to run it.
 
+use std::net::Ipv4Addr;
+
 use berth_fault::{Code, Fault};
-use k8s_openapi::api::core::v1::{Container, PodSpec};
+use k8s_openapi::api::core::v1::{Container, ContainerPort, PodSpec};
 
 use crate::key::is_plain_name;
 
@@ -78,24 +80,20 @@ fn in_spec(spec: &PodSpec) -> Option<Unsupported> {
         ),
     ])
     .or_else(|| {
-        // On the host's network a port is the host's already.
-        let mapped = |each: &Container| {
-            let index = each
-                .ports
-                .as_ref()?
-                .iter()
-                .position(|port| port.host_port.is_some_and(|port| port != 0))?;
-            Some(Unsupported {
-                field: format!("ports[{index}].hostPort"),
-                reason: "berth forwards no host ports",
-            })
-        };
-        let own_network = spec.host_network != Some(true);
-        let found = within("initContainers", spec.init_containers.as_ref(), mapped);
+        // On the host's network a port is the pod's own affair.
+        let ports = |each: &Container| within("ports", each.ports.as_ref(), in_port);
+        let found = within("initContainers", spec.init_containers.as_ref(), ports);
         found
-            .or_else(|| within("containers", Some(&spec.containers), mapped))
-            .filter(|_| own_network)
+            .or_else(|| within("containers", Some(&spec.containers), ports))
+            .filter(|_| spec.host_network != Some(true))
     })
+}
+
+fn in_port(port: &ContainerPort) -> Option<Unsupported> {
+    let is_forwarded = port.host_port.is_some_and(|port| port != 0);
+    let address = port.host_ip.as_deref().unwrap_or_default();
+    let is_ipv4 = address.is_empty() || address.parse::<Ipv4Addr>().is_ok();
+    first([(is_forwarded && !is_ipv4, "hostIP", "berth forwards host ports only over IPv4")])
 }
 
 pub fn in_container(container: &Container) -> Option<Unsupported> {

@@ -1,21 +1,93 @@
 //! Services and host ports on this node.
 
-use berth_fault::Fault;
+mod claims;
+mod frontends;
+mod health;
+mod host_ports;
+mod task;
 
-use crate::pod::PodContext;
-use crate::tenant::Tenant;
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use berth_fault::{Code, Fault};
+use tokio::sync::watch;
+
+pub use self::host_ports::HostPort;
+use self::host_ports::{Holding, Holdings};
+pub use self::task::serve;
+use super::barrier::Barrier;
+use crate::key::PodKey;
+use crate::pod::{Observed, PodContext, Sandbox};
+use crate::view::{Listing, View};
+
+/// How long after a failure the kernel is asked again.
+const RETRY: Duration = Duration::from_secs(1);
+
+/// How long a pod waits for the Services before it says so.
+const PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
-pub struct Services {}
+pub struct Services {
+    barrier: Barrier,
+    holdings: watch::Sender<Holdings>,
+}
 
 impl Services {
-    /// Called before a pod gets its link.
-    pub async fn admit(&self, _pod: &PodContext) -> Result<(), Fault> {
+    /// Takes over the host ports of a pod that an earlier daemon left.
+    pub fn adopt(&self, pod: &Observed) {
+        if pod.sandbox == Sandbox::Ready {
+            _ = self.hold(&pod.key, pod.host_ports.clone(), pod.address);
+        }
+    }
+
+    /// Called before a pod gets its link. Takes its host ports, and waits until the kernel has
+    /// them and every Service that the node has seen.
+    pub async fn admit(&self, pod: &PodContext) -> Result<(), Fault> {
+        self.hold(&pod.key, HostPort::all_of(&pod.desired), pod.address)?;
+        // These may be what brings the API server or the network up.
+        let is_early = pod.desired.is_static() || pod.desired.host_network();
+        if is_early && !is_listed(pod.tenant.source.view()) {
+            return Ok(());
+        }
+        let passed = tokio::time::timeout(PATIENCE, self.barrier.pass()).await;
+        let passed = passed.unwrap_or_else(|_| {
+            Err(Fault::new(Code::ApiUnreachable, "the node has not yet applied the Services")
+                .evidence("the pod would find their addresses closed")
+                .fix("check that the node can list Services and EndpointSlices"))
+        });
+        if pod.desired.host_network() { Ok(()) } else { passed }
+    }
+
+    /// Called once a pod has its link.
+    pub async fn attached(&self, pod: &PodContext, address: Ipv4Addr) -> Result<(), Fault> {
+        if HostPort::all_of(&pod.desired).iter().any(HostPort::is_on_loopback) {
+            pod.tenant.network.vpc()?.route_loopback(address).await?;
+        }
         Ok(())
     }
 
     /// Called once a pod is cut off, and before its address is free. Can be repeated.
-    pub async fn release(&self, _pod: &PodContext) {}
+    ///
+    /// It need not wait for the kernel: the next pod to have that address does, in `admit`.
+    pub fn release(&self, pod: &PodContext) {
+        self.holdings.send_if_modified(|holdings| holdings.remove(&pod.key).is_some());
+    }
+
+    fn hold(
+        &self,
+        pod: &PodKey,
+        ports: Vec<HostPort>,
+        address: Option<Ipv4Addr>,
+    ) -> Result<(), Fault> {
+        if !ports.is_empty() {
+            let holding = Holding { ports, address };
+            holding.check(pod, &self.holdings.borrow())?;
+            self.holdings.send_modify(|holdings| _ = holdings.insert(pod.clone(), holding));
+        }
+        Ok(())
+    }
 }
 
-pub async fn serve(_tenant: &Tenant) {}
+fn is_listed(view: &View) -> bool {
+    view.services.listing() != Listing::Pending && view.slices.listing() != Listing::Pending
+}

@@ -1,0 +1,96 @@
+//! Tells an outside load balancer whether this node has an endpoint of a Service.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::io;
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use berth_network::Namespace;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::RETRY;
+use super::frontends::title;
+use crate::view::Name;
+
+const REQUEST_PATIENCE: Duration = Duration::from_secs(5);
+
+/// A Service's `healthCheckNodePort`, and how many of its ready endpoints are here.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Health {
+    pub port: u16,
+    pub local_endpoints: usize,
+}
+
+#[derive(Default)]
+pub struct HealthServers(BTreeMap<Name, (watch::Sender<Health>, AbortOnDropHandle<()>)>);
+
+impl HealthServers {
+    pub fn set(&mut self, namespace: &Namespace, service: &Name, health: Option<Health>) {
+        match (self.0.get(service), health) {
+            (_, None) => _ = self.0.remove(service),
+            (Some((told, _)), Some(health)) if told.borrow().port == health.port => {
+                told.send_replace(health);
+            }
+            (_, Some(health)) => {
+                let (told, health) = watch::channel(health);
+                let server = tokio::spawn(serve(namespace.clone(), service.clone(), health));
+                self.0.insert(service.clone(), (told, AbortOnDropHandle::new(server)));
+            }
+        }
+    }
+}
+
+async fn serve(namespace: Namespace, service: Name, health: watch::Receiver<Health>) {
+    let (port, mut has_warned) = (health.borrow().port, false);
+    loop {
+        let Err(error) = listen(&namespace, port, &service, &health).await;
+        if !std::mem::replace(&mut has_warned, true) {
+            let service = title(&service);
+            tracing::warn!("cannot answer health checks of {service} on port {port}: {error}");
+        }
+        tokio::time::sleep(RETRY).await;
+    }
+}
+
+async fn listen(
+    namespace: &Namespace,
+    port: u16,
+    service: &Name,
+    health: &watch::Receiver<Health>,
+) -> io::Result<Infallible> {
+    let listener =
+        namespace.run(|| std::net::TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)))??;
+    listener.set_nonblocking(true)?;
+    let listener = TcpListener::from_std(listener)?;
+    loop {
+        let (stream, _) = listener.accept().await?;
+        let (service, health) = (service.clone(), health.clone());
+        let answer = service_fn(move |_| {
+            std::future::ready(Ok::<_, Infallible>(answer(&service, *health.borrow())))
+        });
+        let mut http = http1::Builder::new();
+        http.timer(TokioTimer::new()).header_read_timeout(REQUEST_PATIENCE).keep_alive(false);
+        tokio::spawn(http.serve_connection(TokioIo::new(stream), answer));
+    }
+}
+
+/// In kube-proxy's form, which balancers read.
+fn answer(service: &Name, Health { local_endpoints, .. }: Health) -> Response {
+    let status = if local_endpoints > 0 { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+    let body = serde_json::json!({
+        "service": {"namespace": service.namespace, "name": service.name},
+        "localEndpoints": local_endpoints,
+        "serviceProxyHealthy": true,
+    });
+    let weight = [("x-load-balancing-endpoint-weight", local_endpoints.to_string())];
+    (status, weight, Json(body)).into_response()
+}

@@ -1,0 +1,205 @@
+//! Follows the view, and hands the proxy what has changed.
+//!
+//! Nothing limits its rate. What arrives during one transaction makes up the next.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use berth_fault::Fault;
+use berth_network::Vpc;
+use berth_network::services::{Frontend, Protocol, Proxy, Route};
+use k8s_openapi::api::core::v1::Service;
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use kube::ResourceExt;
+
+use super::claims::{Claim, Claims, Owner, Rank};
+use super::health::HealthServers;
+use super::host_ports::{Holding, Holdings};
+use super::{RETRY, frontends, is_listed};
+use crate::network::dns::Redirect;
+use crate::source::Event;
+use crate::tenant::Tenant;
+use crate::view::{Follower, Listing, Name};
+
+const SERVICE_NAME: &str = "kubernetes.io/service-name";
+
+pub async fn serve(tenant: &Tenant) {
+    let (network, view) = (&tenant.network, tenant.source.view());
+    let (mut vpc, mut redirect) = (network.watch_vpc(), network.dns.watch_redirect());
+    let (barrier, mut holdings) =
+        (&network.services.barrier, network.services.holdings.subscribe());
+    let mut task = Task::new(tenant);
+    loop {
+        tokio::select! {
+            () = task.services.changed() => {}
+            () = task.slices.changed() => {}
+            () = barrier.requested() => {}
+            () = tokio::time::sleep(RETRY), if task.failure.is_some() => {}
+            _ = redirect.changed() => {}
+            _ = holdings.changed() => {}
+            _ = vpc.changed() => vpc.mark_changed(),
+        }
+        if vpc.borrow_and_update().has_changed() {
+            task.proxy = None;
+        }
+        if !is_listed(view) {
+            continue;
+        }
+        let round = barrier.begin();
+        let outcome = match network.vpc() {
+            Ok(vpc) => {
+                task.take_services(&vpc);
+                task.take_holdings(&holdings.borrow_and_update());
+                task.take_redirect(*redirect.borrow_and_update());
+                task.write(&vpc).await
+            }
+            Err(fault) => Err(fault),
+        };
+        round.finish(&outcome);
+    }
+}
+
+struct Task<'a> {
+    tenant: &'a Tenant,
+    services: Follower<'a, Service>,
+    slices: Follower<'a, EndpointSlice>,
+    /// Each Service's slices, by their names.
+    slices_of: BTreeMap<Name, BTreeMap<String, Arc<EndpointSlice>>>,
+    holdings: Holdings,
+    redirect: Option<Redirect>,
+    claims: Claims,
+    health: HealthServers,
+    /// `None` when the table is to be written afresh.
+    proxy: Option<Proxy>,
+    failure: Option<Fault>,
+}
+
+impl<'a> Task<'a> {
+    fn new(tenant: &'a Tenant) -> Self {
+        let view = tenant.source.view();
+        Self {
+            tenant,
+            services: view.services.follow(),
+            slices: view.slices.follow(),
+            slices_of: BTreeMap::new(),
+            holdings: Holdings::new(),
+            redirect: None,
+            claims: Claims::default(),
+            health: HealthServers::default(),
+            proxy: None,
+            failure: None,
+        }
+    }
+
+    fn take_services(&mut self, vpc: &Vpc) {
+        let view = self.tenant.source.view();
+        // Without the slices we could only refuse what another proxy on this host may serve.
+        if view.slices.listing() != Listing::Complete {
+            return;
+        }
+        let mut changed = self.take_slices();
+        for change in self.services.take() {
+            if let Some(refusal) = change.new.as_deref().and_then(frontends::refusal) {
+                self.warn("UnsupportedService", refusal);
+            }
+            changed.insert(change.name);
+        }
+        for name in changed {
+            let slices = self.slices_of.get(&name).into_iter().flat_map(BTreeMap::values);
+            let slices: Vec<_> = slices.map(Arc::as_ref).collect();
+            let plan = (view.services.get(&name))
+                .map(|service| frontends::plan(&service, &slices, &self.tenant.node.name))
+                .unwrap_or_default();
+            self.health.set(vpc.namespace(), &name, plan.health);
+            self.claim(Owner::Service(name), plan.claims);
+        }
+    }
+
+    /// Returns the Services whose slices have changed.
+    fn take_slices(&mut self) -> BTreeSet<Name> {
+        let mut changed = BTreeSet::new();
+        for change in self.slices.take() {
+            let service = |slice: &EndpointSlice| {
+                Some(Name::new(&change.name.namespace, slice.labels().get(SERVICE_NAME)?))
+            };
+            if let Some(service) = change.old.as_deref().and_then(service) {
+                let slices = self.slices_of.entry(service.clone()).or_default();
+                slices.remove(&change.name.name);
+                if slices.is_empty() {
+                    self.slices_of.remove(&service);
+                }
+                changed.insert(service);
+            }
+            if let Some((service, slice)) = change.new.as_deref().and_then(service).zip(change.new)
+            {
+                self.slices_of.entry(service.clone()).or_default().insert(change.name.name, slice);
+                changed.insert(service);
+            }
+        }
+        changed
+    }
+
+    fn take_holdings(&mut self, holdings: &Holdings) {
+        if *holdings == self.holdings {
+            return;
+        }
+        let old = std::mem::replace(&mut self.holdings, holdings.clone());
+        for pod in old.keys().chain(holdings.keys()).filter(|pod| old.get(pod) != holdings.get(pod))
+        {
+            let claims = holdings.get(pod).map(Holding::claims).unwrap_or_default();
+            self.claim(Owner::Pod(pod.clone()), claims);
+        }
+    }
+
+    fn take_redirect(&mut self, redirect: Option<Redirect>) {
+        if std::mem::replace(&mut self.redirect, redirect) == redirect {
+            return;
+        }
+        let claims = redirect.into_iter().flat_map(|Redirect { address, server }| {
+            [Protocol::Udp, Protocol::Tcp].map(|protocol| Claim {
+                frontend: Frontend { address: Some(address.into()), protocol, port: 53 },
+                rank: Rank::Dns,
+                route: Route::to([server.into()]),
+            })
+        });
+        self.claim(Owner::Dns, claims.collect());
+    }
+
+    fn claim(&mut self, owner: Owner, claims: Vec<Claim>) {
+        for conflict in self.claims.set(&owner, claims) {
+            self.warn("ServiceAddressConflict", conflict);
+        }
+    }
+
+    async fn write(&mut self, vpc: &Vpc) -> Result<(), Fault> {
+        let mut outcome = self.apply(vpc).await;
+        if outcome.is_err() && self.failure.is_none() {
+            // Another program may have changed the table. The second attempt writes all of it.
+            self.failure = outcome.err();
+            outcome = self.apply(vpc).await;
+            if let Err(fault) = &outcome {
+                self.warn(fault.code.reason(), fault.to_string());
+            }
+        }
+        self.failure = outcome.clone().err();
+        outcome
+    }
+
+    async fn apply(&mut self, vpc: &Vpc) -> Result<(), Fault> {
+        let is_current = self.proxy.is_some() && self.failure.is_none();
+        let proxy = match &mut self.proxy {
+            Some(proxy) => proxy,
+            none => {
+                self.claims.touch_all();
+                none.insert(Proxy::new(vpc.namespace(), &self.tenant.network.tag, vpc.pod_range())?)
+            }
+        };
+        let changes = self.claims.take_changes();
+        if is_current && changes.is_empty() { Ok(()) } else { proxy.apply(changes).await }
+    }
+
+    fn warn(&self, reason: &str, message: String) {
+        tracing::warn!("{message}");
+        self.tenant.source.announce_node(Event::warning(reason, message));
+    }
+}
