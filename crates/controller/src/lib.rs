@@ -1,17 +1,27 @@
 //! Cluster-wide work that a node may not do, under an identity of its own.
 //!
 //! Any number of controllers may run. Each serves `metrics.k8s.io`, and the one that holds the
-//! lease provisions volumes. They keep no state, and reach a node only through its kubelet API.
+//! lease does the rest. They keep no state, and reach a node only through its kubelet API.
 
+mod balancer;
 mod election;
 mod kubelet;
 mod metrics;
 mod storage;
 
 use std::convert::Infallible;
+use std::fmt::Debug;
+use std::time::Duration;
 
+use berth_daemon::patiently;
 use berth_fault::{Code, Fault, OrFault};
-use kube::{Client, Config};
+use futures::future::OptionFuture;
+use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::api::core::v1::ObjectReference;
+use kube::api::{Patch, PatchParams};
+use kube::{Api, Client, Config, Resource};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 
 use crate::election::Election;
 use crate::kubelet::Kubelets;
@@ -23,24 +33,57 @@ pub const USER: &str = "berth:controller";
 /// The controller's roles, the default StorageClass and the RuntimeClasses, as YAML.
 pub const MANIFESTS: &str = include_str!("manifests.yaml");
 
+/// Between tries of what has failed.
+const RETRY: Duration = Duration::from_secs(5);
+
 #[derive(Debug)]
 pub struct Settings {
     pub config: Config,
     /// Its name in the lease. A controller takes over from one of the same name at once.
     pub name: String,
     pub metrics: Option<Serving>,
+    /// Whether LoadBalancer Services get the nodes' addresses. A cloud has its own way.
+    pub load_balancers: bool,
 }
 
 /// Returns only if it cannot begin.
-pub async fn run(Settings { config, name, metrics }: Settings) -> Result<Infallible, Fault> {
+pub async fn run(settings: Settings) -> Result<Infallible, Fault> {
+    let Settings { config, name, metrics, load_balancers } = settings;
     let client = Client::try_from(config.clone())
         .or_fault(Code::ApiUnreachable, || "cannot use the kubeconfig")?;
     let kubelets = Kubelets::new(config);
     if let Some(serving) = metrics {
         metrics::start(serving, client.clone(), kubelets.clone()).await?;
     }
-    let election = Election::new(client.clone(), name);
-    Ok(election.while_leading(|| storage::run(client.clone(), kubelets.clone())).await)
+    let lead = || async {
+        tokio::join!(
+            storage::run(client.clone(), kubelets.clone()),
+            OptionFuture::from(load_balancers.then(|| balancer::run(client.clone()))),
+        )
+    };
+    Ok(Election::new(client.clone(), name).while_leading(lead).await)
+}
+
+/// Writes `status.loadBalancer`, which has the same shape in a Service and an Ingress.
+async fn publish<K>(
+    client: &Client,
+    object: &ObjectReference,
+    addresses: &[String],
+) -> Result<(), Fault>
+where
+    K: Resource<DynamicType = (), Scope = NamespaceResourceScope>,
+    K: Clone + DeserializeOwned + Debug,
+{
+    let [namespace, name] =
+        [&object.namespace, &object.name].map(|part| part.as_deref().unwrap_or_default());
+    let ingress: Vec<Value> = addresses.iter().map(|address| json!({"ip": address})).collect();
+    // The uid keeps this from a namesake that has replaced the object.
+    let patch = Patch::Merge(
+        json!({"metadata": {"uid": object.uid}, "status": {"loadBalancer": {"ingress": ingress}}}),
+    );
+    let objects = Api::<K>::namespaced(client.clone(), namespace);
+    let written = patiently(objects.patch_status(name, &PatchParams::default(), &patch)).await;
+    written.map(drop).or_refused(&format!("write the addresses of {namespace}/{name}"))
 }
 
 /// Names the request to the API server that failed.

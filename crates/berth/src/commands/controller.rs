@@ -18,6 +18,9 @@ pub struct Args {
     /// Its name in the election, which no other running controller may have [default: a random one]
     #[arg(long)]
     name: Option<String>,
+    /// Give the nodes' addresses to each LoadBalancer Service that has no loadBalancerClass
+    #[arg(long)]
+    load_balancers: bool,
     /// Serve metrics.k8s.io to the API server here
     #[arg(
         long,
@@ -49,6 +52,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let settings = Settings {
         config: remote::config(args.kubeconfig.as_deref()).await?,
         metrics: args.serving(),
+        load_balancers: args.load_balancers,
         name: args.name.unwrap_or_else(random),
     };
     match berth_controller::run(settings).await? {}

@@ -27,6 +27,7 @@ impl Supervisor<'_> {
             &format!("--kubeconfig=pki/{CONTROLLER}.kubeconfig"),
             // Always the same, so that it need not wait out the lease of the process it replaces.
             "--name=server-0",
+            "--load-balancers",
             &format!("--metrics-address={}", self.metrics_address()),
             "--tls-cert-file=pki/metrics.crt",
             "--tls-private-key-file=pki/metrics.key",

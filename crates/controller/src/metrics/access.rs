@@ -47,13 +47,19 @@ impl Door {
         Ok(Self { acceptor, front_proxy: serving.front_proxy_name.clone() })
     }
 
-    /// `None` for anyone but the front proxy.
-    pub async fn admit(&self, stream: TcpStream) -> Option<TlsStream<TcpStream>> {
-        let stream = self.acceptor.accept(stream).await.ok()?;
-        let peer = stream.get_ref().1.peer_certificates()?.first()?.clone();
-        let (_, peer) = x509_parser::parse_x509_certificate(&peer).ok()?;
-        let name = peer.subject().iter_common_name().next()?.as_str().ok()?;
-        (name == self.front_proxy).then_some(stream)
+    pub fn acceptor(&self) -> TlsAcceptor {
+        self.acceptor.clone()
+    }
+
+    /// False for anyone but the front proxy.
+    pub fn admits(&self, stream: &TlsStream<TcpStream>) -> bool {
+        let is_front_proxy = || {
+            let peer = stream.get_ref().1.peer_certificates()?.first()?;
+            let (_, peer) = x509_parser::parse_x509_certificate(peer).ok()?;
+            let name = peer.subject().iter_common_name().next()?.as_str().ok()?;
+            Some(name == self.front_proxy)
+        };
+        is_front_proxy().unwrap_or_default()
     }
 }
 

@@ -8,23 +8,17 @@ mod summary;
 
 use std::net::SocketAddrV4;
 use std::path::PathBuf;
-use std::time::Duration;
 
-use axum::Router;
 use berth_fault::{Code, Fault};
-use hyper::server::conn::http1;
-use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
 use kube::Client;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 
 use self::access::Door;
 use crate::kubelet::Kubelets;
 
 /// The name that the API server expects in the serving certificate.
 pub const METRICS_HOSTNAME: &str = "berth-metrics.kube-system.svc";
-
-const HANDSHAKE: Duration = Duration::from_secs(10);
 
 #[derive(Debug)]
 pub struct Serving {
@@ -55,22 +49,14 @@ pub async fn start(serving: Serving, client: Client, kubelets: Kubelets) -> Resu
             .fix("set --metrics-address to a free port of this host")
     })?;
     let routes = api::routes(client, kubelets);
-    tokio::spawn(async move {
-        loop {
-            match listener.accept().await {
-                Ok((stream, _)) => drop(tokio::spawn(serve(stream, door.clone(), routes.clone()))),
-                // Out of descriptors.
-                Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+    tokio::spawn(berth_daemon::accept_tls(listener, door.acceptor(), move |stream, _| {
+        let (is_admitted, routes) = (door.admits(&stream), routes.clone());
+        async move {
+            if is_admitted {
+                let service = TowerToHyperService::new(routes);
+                berth_daemon::serve_http1(stream, service, std::future::pending()).await;
             }
         }
-    });
+    }));
     Ok(())
-}
-
-async fn serve(stream: TcpStream, door: Door, routes: Router) {
-    _ = stream.set_nodelay(true);
-    if let Ok(Some(stream)) = tokio::time::timeout(HANDSHAKE, door.admit(stream)).await {
-        let service = TowerToHyperService::new(routes);
-        _ = http1::Builder::new().serve_connection(TokioIo::new(stream), service).await;
-    }
 }

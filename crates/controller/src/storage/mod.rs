@@ -12,13 +12,13 @@ use berth_fault::Fault;
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::{Node, PersistentVolume};
 use kube::runtime::controller::{self, Action};
-use kube::runtime::events::{Event, EventType, Recorder};
+use kube::runtime::events::Recorder;
 use kube::runtime::{Controller, watcher};
 use kube::{Api, Client, Resource};
 use serde::de::DeserializeOwned;
 
-use crate::OrRefused;
 use crate::kubelet::Kubelets;
+use crate::{OrRefused, RETRY};
 
 // Stored in StorageClasses and PersistentVolumes, so these never change.
 const PROVISIONER: &str = "berth/local";
@@ -27,8 +27,6 @@ const NODE: &str = "berth/node";
 /// Keeps a PersistentVolume until its data has been dealt with.
 const FINALIZER: &str = "berth/local-data";
 const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
-
-const RETRY: Duration = Duration::from_secs(5);
 
 /// A large volume takes a while to erase.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -63,13 +61,7 @@ async fn follow<K, F>(
     let attempt = move |object: Arc<K>, storage: Arc<Storage>| async move {
         let outcome = reconcile(object.clone(), storage.clone()).await;
         if let Err(fault) = &outcome {
-            tracing::warn!("{fault}");
-            let mut note = fault.to_string();
-            // The API server refuses a longer one.
-            note.truncate(note.floor_char_boundary(1024));
-            let (type_, reason, action) = (EventType::Warning, failed.into(), "Reconcile".into());
-            let event = Event { type_, reason, action, note: Some(note), secondary: None };
-            _ = storage.events.publish(&event, &object.object_ref(&())).await;
+            berth_daemon::warn(&storage.events, &object.object_ref(&()), failed, fault).await;
         }
         outcome.map(|()| Action::await_change())
     };

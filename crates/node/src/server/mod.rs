@@ -10,14 +10,12 @@ pub mod tls;
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::routing::get;
 use axum::{Extension, Json, Router};
 use berth_fault::{Code, Fault};
-use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use k8s_openapi::List;
 use k8s_openapi::api::core::v1::Pod;
@@ -28,8 +26,6 @@ use self::access::{Gate, Peer};
 pub use self::logs::LogOptions;
 pub use self::tls::Credentials;
 use crate::tenant::Tenant;
-
-const HANDSHAKE: Duration = Duration::from_secs(10);
 
 /// An answer that the API server shows to its user as it stands.
 type Refusal = (StatusCode, String);
@@ -65,26 +61,12 @@ pub async fn serve_kubelet(
         .merge(metrics::routes())
         .with_state(tenant)
         .layer(axum::middleware::from_fn_with_state(gate, access::guard));
-    loop {
-        let Ok((stream, _)) = listener.accept().await else {
-            // Out of descriptors.
-            tokio::time::sleep(Duration::from_millis(100)).await;
-            continue;
-        };
-        _ = stream.set_nodelay(true);
-        let (handshake, routes) = (credentials.acceptor().accept(stream), routes.clone());
-        tokio::spawn(async move {
-            let Ok(Ok(stream)) = tokio::time::timeout(HANDSHAKE, handshake).await else { return };
-            let peer = Peer::of(stream.get_ref().1.peer_certificates());
-            let service = TowerToHyperService::new(routes.layer(Extension(peer)));
-            let mut http = hyper::server::conn::http1::Builder::new();
-            _ = http
-                .timer(TokioTimer::new())
-                .serve_connection(TokioIo::new(stream), service)
-                .with_upgrades()
-                .await;
-        });
-    }
+    berth_daemon::accept_tls(listener, credentials.acceptor(), move |stream, _| {
+        let peer = Peer::of(stream.get_ref().1.peer_certificates());
+        let service = TowerToHyperService::new(routes.clone().layer(Extension(peer)));
+        berth_daemon::serve_http1(stream, service, std::future::pending())
+    })
+    .await;
 }
 
 async fn pods(State(tenant): State<Arc<Tenant>>) -> Json<List<Pod>> {

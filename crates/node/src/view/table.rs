@@ -3,28 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
+pub use berth_daemon::Name;
 use berth_fault::Fault;
-use kube::ResourceExt;
 use tokio::sync::{Notify, watch};
 
 use super::slim::{Viewed, slim};
-
-/// An object's place in its table. The namespace is empty for a kind that has none.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Name {
-    pub namespace: String,
-    pub name: String,
-}
-
-impl Name {
-    pub fn new(namespace: &str, name: &str) -> Self {
-        Self { namespace: namespace.into(), name: name.into() }
-    }
-
-    pub fn of(object: &impl ResourceExt) -> Self {
-        Self { namespace: object.namespace().unwrap_or_default(), name: object.name_any() }
-    }
-}
 
 /// How far a table can be believed.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -217,6 +200,7 @@ impl<K> Drop for Follower<'_, K> {
 mod tests {
     use futures::FutureExt;
     use k8s_openapi::api::core::v1::Service;
+    use kube::ResourceExt;
     use serde_json::json;
 
     use super::*;

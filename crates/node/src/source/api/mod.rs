@@ -14,6 +14,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use berth_daemon::{CALL_TIMEOUT, Change, fault};
 use berth_fault::{Code, Fault, OrFault};
 use berth_network::Ipv4Net;
 use futures::FutureExt;
@@ -26,7 +27,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use tokio::sync::watch;
 
-use self::calls::{CALL_TIMEOUT, Calls, Change, fault, status_code};
+use self::calls::{Calls, status_code};
 use self::events::Events;
 use self::statics::Statics;
 use super::{DataKey, Event, Lookup, Source, Token};
