@@ -3,17 +3,69 @@
 use std::net::{IpAddr, Ipv4Addr};
 
 use berth_fault::Fault;
+use ipnet::Ipv4Net;
 use nlink::netlink::messages::RouteMessage;
 
-use crate::Namespace;
+use crate::fabric::tunnel;
 use crate::netlink::{self, Attempt, Links};
 use crate::worker::Worker;
+use crate::{Namespace, Reach, Routing};
 
 /// An address that no network uses (RFC 5737). Looking it up finds the default route as the kernel
 /// would choose it, policy rules and VPNs included. Nothing is sent to it.
 const ELSEWHERE: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 113);
 
 const ETHERNET_MTU: u32 = 1500;
+
+/// How a node meets the other nodes.
+#[derive(Clone, Copy, Debug)]
+pub struct Uplink {
+    pub(crate) address: Ipv4Addr,
+    pub(crate) reach: Reach,
+    mtu: u32,
+}
+
+impl Uplink {
+    /// Looks at the link that has the node's `address`.
+    pub async fn find(
+        namespace: &Namespace,
+        address: Ipv4Addr,
+        routing: Routing,
+    ) -> Result<Self, Fault> {
+        let namespace = namespace.clone();
+        let job = async move {
+            let links = netlink::links(&namespace)?;
+            let all = netlink::dump(|| links.get_addresses()).await;
+            let found = (all.to(|| "list the host's addresses")?.into_iter())
+                .filter(|found| found.ifindex() != netlink::LOOPBACK)
+                .find(|found| netlink::ipv4(found.local()) == Some(address));
+            let link = match &found {
+                Some(found) => links.get_link_by_index(found.ifindex()).await,
+                None => Ok(None),
+            };
+            let mtu = match link.to(|| "read the uplink's MTU")?.and_then(|link| link.mtu()) {
+                Some(mtu) => mtu,
+                None => mtu(&links).await?,
+            };
+            let subnet = Ipv4Net::new_assert(address, found.map_or(32, |found| found.prefix_len()));
+            Ok(Self { address, reach: Reach { routing, address: subnet.into() }, mtu })
+        };
+        Worker::start()?.run(job).await
+    }
+
+    /// What the other nodes need to know of it.
+    pub fn reach(&self) -> Reach {
+        self.reach
+    }
+
+    /// A running pod's MTU cannot follow the cluster, so it leaves room for any tunnel to come.
+    pub(crate) fn pod_mtu(&self) -> u32 {
+        match self.reach.routing {
+            Routing::Direct => self.mtu,
+            Routing::Auto | Routing::Vxlan => self.mtu.saturating_sub(tunnel::OVERHEAD),
+        }
+    }
+}
 
 /// The source address that the host would use toward `toward`, or else on its default route.
 /// It is never a loopback address.

@@ -8,7 +8,9 @@
 //! makes on a host carries its owner's tag, so the kernel alone shows what there is to undo.
 
 mod addresses;
+mod cluster;
 mod egress;
+mod fabric;
 mod firewall;
 mod lan;
 mod namespace;
@@ -22,8 +24,9 @@ mod vpc;
 mod worker;
 
 pub use addresses::Addresses;
-pub use egress::default_address;
-pub use ipnet::Ipv4Net;
+pub use cluster::{Cluster, Peer, Reach, Routing};
+pub use egress::{Uplink, default_address};
+pub use ipnet::{IpNet, Ipv4Net};
 pub use lan::Lan;
 pub use namespace::Namespace;
 pub use ranges::{claim_range, reclaim_range};

@@ -2,6 +2,7 @@
 
 use std::error::Error;
 use std::io;
+use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::AsFd;
 use std::time::Duration;
 
@@ -77,6 +78,20 @@ pub(crate) async fn await_carrier(links: &Links, name: &str) -> Result<(), Fault
         Err(io::Error::from_raw_os_error(libc::ENODEV)).to(|| format!("bring {name} up"))
     };
     tokio::time::timeout(CARRIER_PATIENCE, wait).await.to(|| format!("bring {name} up"))?
+}
+
+pub(crate) fn ipv4(address: Option<&IpAddr>) -> Option<Ipv4Addr> {
+    match address? {
+        IpAddr::V4(address) => Some(*address),
+        IpAddr::V6(_) => None,
+    }
+}
+
+/// Reads a sysctl under `net/ipv4`.
+pub(crate) fn sysctl(namespace: &Namespace, name: &str) -> Result<String, Fault> {
+    let path = format!("/proc/sys/net/ipv4/{name}");
+    let text = namespace.run(|| std::fs::read_to_string(&path)).flatten();
+    Ok(text.to(|| format!("read {path}"))?.trim().into())
 }
 
 /// Sets a sysctl under `net/ipv4`, unless it has that value: `/proc/sys` is often read-only.

@@ -9,7 +9,7 @@ use berth_fault::{Code, Fault};
 use ipnet::Ipv4Net;
 use nlink::Ipv4Route;
 use nlink::netlink::messages::RouteMessage;
-use nlink::netlink::types::route::RouteType;
+use nlink::netlink::types::route::{RouteScope, RouteType};
 
 use crate::Namespace;
 use crate::netlink::{self, Attempt, Links};
@@ -80,10 +80,13 @@ pub(crate) async fn hold(links: &Links, tag: Tag, range: Ipv4Net) -> Result<(), 
     }
     add(links, tag, range).await?;
     let routes = read(links).await?;
+    // The gateway's address has a route, and may have outlived the claim.
+    let own: Vec<Ipv4Net> =
+        own_addresses(links, tag).await?.iter().map(|&(_, own)| own.into()).collect();
     let obstacle = routes.iter().find(|route| match route.owner {
         Owner::Claim { metric } => metric != tag.metric() && route.overlaps(range),
-        Owner::Berth => false,
-        Owner::Host => range.contains(&route.range),
+        Owner::Berth { .. } => false,
+        Owner::Host => range.contains(&route.range) && !own.contains(&route.range),
     });
     if let Some(obstacle) = obstacle {
         delete(links, tag, range).await?;
@@ -95,11 +98,35 @@ pub(crate) async fn hold(links: &Links, tag: Tag, range: Ipv4Net) -> Result<(), 
     Ok(())
 }
 
+/// Removes the tag's claim, and its routes and addresses on links that are not its own.
 pub(crate) async fn release(links: &Links, tag: Tag) -> Result<(), Fault> {
-    for held in read(links).await?.iter().filter(|route| route.is_held_by(tag)) {
-        delete(links, tag, held.range).await?;
+    for held in read(links).await? {
+        let metric = tag.metric();
+        if held.is_held_by(tag) {
+            delete(links, tag, held.range).await?;
+        } else if let Owner::Berth { metric: found, link } = held.owner
+            && found == metric
+        {
+            let route = netlink::route(held.range).metric(metric).dev_index(link);
+            let route = route.scope(RouteScope::Nowhere);
+            netlink::unless_gone(links.del_route(route).await)
+                .to(|| format!("delete the route to {}", held.range))?;
+        }
+    }
+    for (link, address) in own_addresses(links, tag).await? {
+        netlink::unless_gone(links.del_address_by_index(link, address.into(), 32).await)
+            .to(|| format!("delete the address {address}"))?;
     }
     Ok(())
+}
+
+/// The addresses that the tag has added, each with its link's index.
+async fn own_addresses(links: &Links, tag: Tag) -> Result<Vec<(u32, Ipv4Addr)>, Fault> {
+    let all = netlink::dump(|| links.get_addresses()).await.to(|| "list the host's addresses")?;
+    // An address that was given no label has its link's name.
+    let is_ours = |label: &str| label == tag.address_label() || tag.owns_link(label);
+    let ours = all.iter().filter(|found| found.label().is_some_and(is_ours));
+    Ok(ours.filter_map(|found| Some((found.ifindex(), netlink::ipv4(found.local())?))).collect())
 }
 
 /// Every range of that size in the pools. Each tag starts at a place of its own, so it tends to get
@@ -115,7 +142,7 @@ fn claim_route(tag: Tag, range: Ipv4Net) -> Ipv4Route {
     netlink::route(range).route_type(RouteType::Unreachable).metric(tag.metric())
 }
 
-async fn add(links: &Links, tag: Tag, range: Ipv4Net) -> Result<(), Fault> {
+pub(crate) async fn add(links: &Links, tag: Tag, range: Ipv4Net) -> Result<(), Fault> {
     match links.add_route(claim_route(tag, range)).await {
         Err(error) if error.is_already_exists() => Ok(()),
         result => result.to(|| format!("claim the range {range}")),
@@ -143,8 +170,11 @@ enum Owner {
     Claim {
         metric: u32,
     },
-    /// A route of ours inside a claim, such as a pod's.
-    Berth,
+    /// Any other route of ours, such as a pod's or another node's.
+    Berth {
+        metric: u32,
+        link: u32,
+    },
     Host,
 }
 
@@ -156,7 +186,10 @@ impl Routed {
             (netlink::PROTOCOL, RouteType::Unreachable) => {
                 Owner::Claim { metric: route.priority().unwrap_or(0) }
             }
-            (netlink::PROTOCOL, _) => Owner::Berth,
+            (netlink::PROTOCOL, _) => Owner::Berth {
+                metric: route.priority().unwrap_or(0),
+                link: route.oif().unwrap_or(0),
+            },
             _ => Owner::Host,
         };
         // Anything wider than a private block stands for "everything", like a VPN's 0.0.0.0/1.
@@ -177,7 +210,7 @@ impl Routed {
             Owner::Claim { metric } => fault
                 .evidence(format!("another berth, tagged {metric:08x}, holds {}", self.range))
                 .fix("stop the other berth, or give this node another pod range"),
-            Owner::Berth | Owner::Host => {
+            Owner::Berth { .. } | Owner::Host => {
                 let list = format!("ip route show table all root {wanted}");
                 fault
                     .evidence(format!("the host has a route to {}", self.range))

@@ -32,9 +32,8 @@ pub(crate) async fn sweep(namespace: &Namespace, tag: Tag) -> Result<(), Fault> 
 async fn list_links(namespace: Namespace, tag: Tag) -> Result<Vec<String>, Fault> {
     let links = netlink::links(&namespace)?;
     let all = netlink::dump(|| links.get_links()).await.to(|| "list the host's links")?;
-    let prefix = tag.link_prefix();
     let names = all.iter().filter_map(|link| link.name());
-    Ok(names.filter(|name| name.starts_with(&prefix)).map(String::from).collect())
+    Ok(names.filter(|name| tag.owns_link(name)).map(String::from).collect())
 }
 
 async fn delete_links(namespace: &Namespace, names: &[String]) -> Vec<Result<(), Fault>> {

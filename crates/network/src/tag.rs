@@ -35,6 +35,24 @@ impl Tag {
         format!("{}{:06x}", self.link_prefix(), address.to_bits() & 0xff_ffff)
     }
 
+    /// It does not start with the prefix, so that rules can tell pods' links from it.
+    pub fn tunnel(self) -> String {
+        format!("vx{:08x}", self.0)
+    }
+
+    pub fn owns_link(self, name: &str) -> bool {
+        name.starts_with(&self.link_prefix()) || name == self.tunnel()
+    }
+
+    pub fn owns_table(self, name: &str) -> bool {
+        name.starts_with(&self.table())
+    }
+
+    /// Marks the gateway's address on the loopback link.
+    pub fn address_label(self) -> String {
+        format!("lo:{}", self.link_prefix())
+    }
+
     pub fn uplink(self) -> String {
         format!("{}uplink", self.link_prefix())
     }

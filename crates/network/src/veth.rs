@@ -120,6 +120,6 @@ pub(crate) fn mac(address: Ipv4Addr) -> [u8; 6] {
 
 /// A permanent entry needs no ARP exchange, and does not count against the limit of 1,024 learned
 /// ones that all namespaces share.
-fn neighbor(index: u32, address: Ipv4Addr, mac: [u8; 6]) -> Neighbor {
+pub(crate) fn neighbor(index: u32, address: Ipv4Addr, mac: [u8; 6]) -> Neighbor {
     Neighbor::with_index_v4(index, address).lladdr(mac).permanent()
 }

@@ -9,7 +9,7 @@ use tokio::sync::watch;
 
 use crate::admission::{self, Offer, Refusal};
 use crate::key::{Origin, PodKey, TenantName};
-use crate::network::PodNetwork;
+use crate::network::{PodNetwork, Site};
 use crate::node::Node;
 use crate::pod::{Desired, Observed, PodFolder, worker};
 use crate::pods::Entry;
@@ -26,12 +26,17 @@ pub struct Tenant {
 }
 
 impl Tenant {
-    pub fn new(name: TenantName, node: Arc<Node>, source: Arc<dyn Source>) -> Arc<Self> {
+    pub fn new(
+        name: TenantName,
+        node: Arc<Node>,
+        source: Arc<dyn Source>,
+        site: Option<Site>,
+    ) -> Arc<Self> {
         let leases = (node.pods.recovered().values())
             .filter(|observed| observed.key.tenant == name)
             .filter_map(|observed| Some((observed.key.clone(), observed.leased_address()?)))
             .collect();
-        let network = PodNetwork::new(node.folder.tag(), leases);
+        let network = PodNetwork::new(node.folder.tag(), leases, site);
         (node.pods.recovered().values())
             .filter(|observed| observed.key.tenant == name)
             .for_each(|observed| network.services.adopt(observed));

@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
 use berth_fault::{Code, Fault};
-use berth_network::{Ipv4Net, Namespace};
+use berth_network::{IpNet, Ipv4Net, Namespace, Routing};
 use berth_node::source::api::{self, Membership};
 use berth_node::{EvictionPolicy, Node, NodeFolder, Settings, Thresholds};
 
@@ -24,6 +24,12 @@ pub struct Args {
     /// The pods' range, for a cluster that gives the Node none
     #[arg(long, value_name = "RANGE")]
     pod_cidr: Option<Ipv4Net>,
+    /// What every node's pod range lies in. Unused addresses of it are refused on the node
+    #[arg(long, value_name = "RANGE", value_delimiter = ',')]
+    cluster_cidr: Vec<IpNet>,
+    /// How to reach other nodes' pods: direct, vxlan, or auto for direct on the same link
+    #[arg(long, value_name = "MODE", default_value_t)]
+    routing: Routing,
     /// How many pods the node takes
     #[arg(long, value_name = "COUNT", default_value_t = 250)]
     max_pods: u32,
@@ -83,6 +89,8 @@ pub async fn run(args: Args, context: &Context) -> anyhow::Result<()> {
     let membership = Membership {
         config,
         pod_range: args.pod_cidr,
+        cluster_ranges: args.cluster_cidr,
+        routing: args.routing,
         kubelet_port: args.port,
         serving_certificate: args.tls_cert_file.zip(args.tls_private_key_file),
         client_authority: args.client_ca_file,

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 
 use berth_rig::{HOST_ADDRESS, sh};
 
-use crate::world::{Peer, TAG, ip, net, open, receive, send, test};
+use crate::world::{Peer, TAG, ip, open, receive, send, test, with_services};
 
 #[test]
 fn a_pod_cannot_send_from_another_address() {
@@ -67,7 +67,7 @@ fn unknown_pod_and_service_addresses_are_refused_and_never_leave() {
     test(async |host| {
         let outside = Peer::outside(&host);
         let vpc = open(&host).await;
-        vpc.set_cluster_ranges(&[], &[net("10.96.0.0/16")]).await.unwrap();
+        vpc.set_cluster(with_services()).await.unwrap();
         let pod = Peer::pod(&open(&host).await, "10.244.0.2").await;
         let node = Peer::new(&host, HOST_ADDRESS);
 
@@ -93,7 +93,7 @@ fn unknown_pod_and_service_addresses_are_refused_and_never_leave() {
 fn a_service_that_another_proxy_translates_still_works() {
     test(async |host| {
         let vpc = open(&host).await;
-        vpc.set_cluster_ranges(&[], &[net("10.96.0.0/16")]).await.unwrap();
+        vpc.set_cluster(with_services()).await.unwrap();
         let (client, backend) =
             (Peer::pod(&vpc, "10.244.0.2").await, Peer::pod(&vpc, "10.244.0.3").await);
         sh("nft add table ip proxy
@@ -102,7 +102,7 @@ fn a_service_that_another_proxy_translates_still_works() {
                 nft add rule ip proxy $hook ip daddr 10.96.0.10 dnat to 10.244.0.3
             done");
         let listener = backend.listen();
-        for client in [client, Peer::new(&host, HOST_ADDRESS)] {
+        for client in [client, Peer::new(&host, vpc.gateway())] {
             let port = listener.local_addr().unwrap().port();
             let _stream = client.connect(ip("10.96.0.10"), port).unwrap();
             assert_eq!(listener.accept().unwrap().1.ip(), client.address);

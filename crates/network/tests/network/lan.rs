@@ -3,10 +3,10 @@
 use std::io::ErrorKind::HostUnreachable;
 
 use berth_fault::Code;
-use berth_network::{Lan, Vpc, default_address};
+use berth_network::{Cluster, Lan, Routing, Uplink, Vpc, default_address};
 use berth_rig::{HOST_ADDRESS, sh};
 
-use crate::world::{OTHER_TAG, Peer, TAG, net, network_state, receive, send, test};
+use crate::world::{OTHER_TAG, Peer, TAG, member, net, network_state, receive, send, test};
 
 /// Adds node `index`, with one pod.
 async fn node(lan: &Lan, index: u8) -> (Peer, Peer) {
@@ -17,8 +17,10 @@ async fn node(lan: &Lan, index: u8) -> (Peer, Peer) {
     assert_eq!(receive(&bridge), "the first packet");
 
     let range = net(&format!("10.244.{index}.0/24"));
-    let vpc = Vpc::open(&namespace, TAG, range).await.unwrap();
-    vpc.set_cluster_ranges(&[net("10.244.0.0/16")], &[]).await.unwrap();
+    let uplink = Uplink::find(&namespace, address, Routing::Direct).await.unwrap();
+    let vpc = Vpc::join(&namespace, TAG, range, uplink).await.unwrap();
+    let other = member(index ^ 1, (address.to_bits() ^ 1).into());
+    vpc.set_cluster(Cluster { peers: vec![other], ..Cluster::default() }).await.unwrap();
     lan.route(range, address).await.unwrap();
     (node, Peer::pod(&vpc, &format!("10.244.{index}.2")).await)
 }

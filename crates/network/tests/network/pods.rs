@@ -9,7 +9,7 @@ use berth_network::{Addresses, Namespace, Vpc};
 use berth_rig::{HOST_ADDRESS, eventually, sh};
 use tokio::task::JoinSet;
 
-use crate::world::{Peer, TAG, ip, net, network_state, open, receive, send, test};
+use crate::world::{Peer, TAG, ip, network_state, open, receive, send, test};
 
 #[test]
 fn pods_and_the_node_reach_each_other_untranslated() {
@@ -45,27 +45,6 @@ fn egress_is_masqueraded_and_has_the_uplinks_mtu() {
         let pod = Peer::pod(&open(&host).await, "10.244.0.2").await;
         assert_eq!(pod.dial(&outside), HOST_ADDRESS);
         assert!(pod.sh("ip link show eth0").contains("mtu 1380"));
-    });
-}
-
-#[test]
-fn other_nodes_pods_see_the_pods_own_address_even_after_a_restart() {
-    test(async |host| {
-        let outside = Peer::outside(&host);
-        outside.sh("ip address add 10.244.1.2/32 dev lo; ip route add default via 198.51.100.1");
-        let remote = Peer::new(&outside.namespace, ip("10.244.1.2"));
-        let vpc = open(&host).await;
-        let pod = Peer::pod(&vpc, "10.244.0.2").await;
-        let ranges = ["10.244.0.0/24", "10.244.1.0/24", "10.244.1.0/25"].map(net);
-        vpc.set_cluster_ranges(&ranges, &[]).await.unwrap();
-
-        let vpc = open(&host).await;
-        assert_eq!(pod.dial(&remote), pod.address);
-        assert_eq!(pod.dial(&outside), HOST_ADDRESS);
-        assert_eq!(outside.dial(&pod), ip("198.51.100.254"));
-
-        vpc.set_cluster_ranges(&[], &[]).await.unwrap();
-        assert_eq!(pod.dial(&remote), HOST_ADDRESS);
     });
 }
 
@@ -152,7 +131,9 @@ fn a_detached_pod_is_cut_off_and_its_address_can_be_used_again() {
             assert_eq!(receive(&receiver), "from its successor");
         }
 
-        drop((old, other));
+        for pod in [old, other] {
+            vpc.detach(pod.address).await.unwrap();
+        }
         eventually("the links to go with their namespaces", || match network_state() {
             state if state == empty => Ok(()),
             state => Err(state),

@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd};
 
-use berth_network::{Ipv4Net, Namespace, Vpc};
+use berth_network::{Cluster, Ipv4Net, Namespace, Vpc};
 use berth_rig::{PATIENCE, eventually, require, run, sealed, sh};
 
 pub const TAG: &str = "00c0ffee";
@@ -31,6 +31,20 @@ pub fn ip(text: &str) -> Ipv4Addr {
 
 pub async fn open(host: &Namespace) -> Vpc {
     Vpc::open(host, TAG, net("10.244.0.0/24")).await.unwrap()
+}
+
+pub fn with_services() -> Cluster {
+    Cluster { service_ranges: vec![net("10.96.0.0/16").into()], ..Cluster::default() }
+}
+
+/// Node `index` of a cluster, which has 10.244.`index`.0/24.
+pub fn member(index: u8, address: Ipv4Addr) -> berth_network::Peer {
+    berth_network::Peer {
+        name: format!("node-{index}"),
+        addresses: vec![address.into()],
+        pod_ranges: vec![net(&format!("10.244.{index}.0/24")).into()],
+        reach: None,
+    }
 }
 
 /// Links, routes and rules, as the usual tools show them.

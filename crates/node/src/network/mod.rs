@@ -14,7 +14,7 @@ use std::net::Ipv4Addr;
 use std::sync::{Arc, Mutex};
 
 use berth_fault::{Code, Fault};
-use berth_network::{Addresses, Ipv4Net, Namespace, Vpc};
+use berth_network::{Addresses, IpNet, Ipv4Net, Namespace, Uplink, Vpc};
 use tokio::sync::watch;
 
 use self::dns::Dns;
@@ -36,7 +36,17 @@ pub async fn serve(tenant: &Tenant) {
 
 pub type Leases = BTreeMap<PodKey, Ipv4Addr>;
 
+/// A node's place among the others.
+#[derive(Debug)]
+pub struct Site {
+    pub uplink: Uplink,
+    /// What every node's pod range lies in, if that is known.
+    pub pod_ranges: Vec<IpNet>,
+}
+
 pub struct PodNetwork {
+    /// `None` for a node that is alone.
+    pub site: Option<Site>,
     pub services: Services,
     pub dns: Dns,
     pub policy: Policy,
@@ -49,7 +59,7 @@ pub struct PodNetwork {
 
 impl PodNetwork {
     /// `leases` are those of the pods that an earlier daemon left.
-    pub fn new(tag: String, leases: Leases) -> Self {
+    pub fn new(tag: String, leases: Leases, site: Option<Site>) -> Self {
         let no_range = Fault::new(Code::NodeHasNoPodCidr, "the node has no IPv4 range for its pods")
             .evidence("the Node's spec.podCIDR is empty")
             .fix("run the controller manager with --allocate-node-cidrs and --cluster-cidr, or berth node with --pod-cidr");
@@ -57,6 +67,7 @@ impl PodNetwork {
             services: Services::default(),
             dns: Dns::default(),
             policy: Policy::default(),
+            site,
             tag,
             vpc: watch::Sender::new(Err(no_range)),
             addresses: Mutex::default(),
@@ -95,7 +106,10 @@ impl PodNetwork {
         if self.addresses().as_ref().is_some_and(|old| old.range() != range) {
             Vpc::remove(&host, &self.tag).await?;
         }
-        let vpc = Vpc::open(&host, &self.tag, range).await?;
+        let vpc = match &self.site {
+            Some(site) => Vpc::join(&host, &self.tag, range, site.uplink).await?,
+            None => Vpc::open(&host, &self.tag, range).await?,
+        };
         let mut addresses = Addresses::new(range);
         self.leases.borrow().values().for_each(|&address| addresses.reserve(address));
         *self.addresses() = Some(addresses);

@@ -1,36 +1,75 @@
 //! The rest of the cluster's address space: other nodes' pods, and the service ranges.
 
-use berth_network::Ipv4Net;
+use std::time::Duration;
 
+use berth_network::{Cluster, IpNet, Peer};
+use k8s_openapi::api::core::v1::Node;
+use kube::ResourceExt;
+
+use crate::source::Event;
 use crate::tenant::Tenant;
-use crate::view::Listing;
+use crate::view::{Listing, REACH_ANNOTATION};
 
-fn ipv4(ranges: Option<&Vec<String>>) -> impl Iterator<Item = Ipv4Net> {
-    ranges.into_iter().flatten().filter_map(|range| range.parse().ok())
-}
+const RETRY: Duration = Duration::from_secs(1);
 
 pub async fn serve(tenant: &Tenant) {
     let view = tenant.source.view();
     let (nodes, ranges) = (view.nodes.follow(), view.service_ranges.follow());
     let mut network = tenant.network.watch_vpc();
+    let (mut written, mut has_failed) = (None, false);
     loop {
         tokio::select! {
             () = nodes.changed() => drop(nodes.take()),
             () = ranges.changed() => drop(ranges.take()),
-            _ = network.changed() => {}
+            _ = network.changed() => written = None,
+            () = tokio::time::sleep(RETRY), if has_failed => {}
         }
-        let listed = [view.nodes.listing(), view.service_ranges.listing()];
-        let (Ok(vpc), [Listing::Complete, Listing::Complete]) = (tenant.network.vpc(), listed)
-        else {
+        let (Ok(vpc), Some(cluster)) = (tenant.network.vpc(), cluster(tenant)) else { continue };
+        if written.as_ref() == Some(&cluster) {
             continue;
-        };
-        let (nodes, ranges) = (view.nodes.all(), view.service_ranges.all());
-        let pods = nodes.iter().flat_map(|node| &node.spec);
-        let pods: Vec<_> = pods.flat_map(|spec| ipv4(spec.pod_cidrs.as_ref())).collect();
-        let services = ranges.iter().flat_map(|range| &range.spec);
-        let services: Vec<_> = services.flat_map(|spec| ipv4(spec.cidrs.as_ref())).collect();
-        if let Err(fault) = vpc.set_cluster_ranges(&pods, &services).await {
-            tracing::warn!("{fault}");
+        }
+        let outcome = vpc.set_cluster(cluster.clone()).await;
+        has_failed = outcome.is_err();
+        written = outcome.is_ok().then_some(cluster);
+        match outcome {
+            Ok(faults) => faults.iter().for_each(|fault| {
+                tenant.source.announce_node(Event::warning(fault.code.reason(), fault));
+            }),
+            Err(fault) => tracing::warn!("{fault}"),
         }
     }
+}
+
+/// `None` while what an earlier daemon left in the kernel is the better guess.
+fn cluster(tenant: &Tenant) -> Option<Cluster> {
+    let view = tenant.source.view();
+    if view.nodes.listing() != Listing::Complete
+        || view.service_ranges.listing() == Listing::Pending
+    {
+        return None;
+    }
+    let (nodes, services) = (view.nodes.all(), view.service_ranges.all());
+    let peers = nodes.iter().map(|node| peer(node)).filter(|peer| peer.name != tenant.node.name);
+    let services = services.iter().flat_map(|range| &range.spec);
+    Some(Cluster {
+        peers: peers.collect(),
+        pod_ranges: tenant.network.site.iter().flat_map(|site| site.pod_ranges.clone()).collect(),
+        service_ranges: services.flat_map(|spec| parse(spec.cidrs.as_ref())).collect(),
+    })
+}
+
+fn peer(node: &Node) -> Peer {
+    let shown = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
+    let of_kind = |kind| shown.clone().filter(move |address| address.type_ == kind);
+    let addresses = of_kind("InternalIP").chain(of_kind("ExternalIP"));
+    Peer {
+        name: node.name_any(),
+        addresses: addresses.filter_map(|address| address.address.parse().ok()).collect(),
+        pod_ranges: node.spec.iter().flat_map(|spec| parse(spec.pod_cidrs.as_ref())).collect(),
+        reach: node.annotations().get(REACH_ANNOTATION).and_then(|text| text.parse().ok()),
+    }
+}
+
+fn parse(ranges: Option<&Vec<String>>) -> impl Iterator<Item = IpNet> {
+    ranges.into_iter().flatten().filter_map(|range| range.parse().ok())
 }

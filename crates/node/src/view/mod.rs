@@ -10,7 +10,7 @@ use k8s_openapi::api::core::v1::{Namespace, Node, Pod, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use k8s_openapi::api::networking::v1::{NetworkPolicy, ServiceCIDR};
 
-pub use self::slim::Viewed;
+pub use self::slim::{REACH_ANNOTATION, Viewed};
 pub use self::table::{Change, Follower, Listing, Name, Table};
 
 #[derive(Default)]

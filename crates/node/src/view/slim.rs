@@ -8,7 +8,11 @@ use k8s_openapi::api::networking::v1::{NetworkPolicy, ServiceCIDR};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::Resource;
 
-/// A kind that has a table. Of its metadata, only the names, the uid and the labels are kept.
+/// Where a Node publishes its [`Reach`](berth_network::Reach).
+pub const REACH_ANNOTATION: &str = "berth/routing";
+
+/// A kind that has a table. Of its metadata, only the names, the uid, the labels and that
+/// annotation are kept.
 pub trait Viewed: Resource<DynamicType = ()> + PartialEq + Sized {
     /// Drops what the network has no use for.
     fn slim(self) -> Self {
@@ -18,8 +22,12 @@ pub trait Viewed: Resource<DynamicType = ()> + PartialEq + Sized {
 
 pub(super) fn slim<K: Viewed>(object: K) -> K {
     let mut object = object.slim();
-    let ObjectMeta { name, namespace, uid, labels, .. } = std::mem::take(object.meta_mut());
-    *object.meta_mut() = ObjectMeta { name, namespace, uid, labels, ..ObjectMeta::default() };
+    let ObjectMeta { name, namespace, uid, labels, annotations, .. } =
+        std::mem::take(object.meta_mut());
+    let reach = annotations.and_then(|mut all| all.remove_entry(REACH_ANNOTATION));
+    let annotations = reach.map(|reach| [reach].into());
+    *object.meta_mut() =
+        ObjectMeta { name, namespace, uid, labels, annotations, ..ObjectMeta::default() };
     object
 }
 

@@ -16,7 +16,7 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use berth_daemon::{CALL_TIMEOUT, Change, fault};
 use berth_fault::{Code, Fault, OrFault};
-use berth_network::Ipv4Net;
+use berth_network::{IpNet, Ipv4Net, Namespace, Routing, Uplink};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use k8s_openapi::api::authentication::v1::{BoundObjectReference, TokenRequest, TokenRequestSpec};
@@ -32,6 +32,7 @@ use self::events::Events;
 use self::statics::Statics;
 use super::{DataKey, Event, Lookup, Source, Token};
 use crate::key::{Origin, PodKey, TenantName};
+use crate::network::Site;
 use crate::node::Node;
 use crate::pod::Desired;
 use crate::server::{self, Credentials};
@@ -44,6 +45,9 @@ pub struct Membership {
     pub config: kube::Config,
     /// Used if the Node is given no range.
     pub pod_range: Option<Ipv4Net>,
+    /// What every node's pod range lies in, if that is known.
+    pub cluster_ranges: Vec<IpNet>,
+    pub routing: Routing,
     pub kubelet_port: u16,
     pub serving_certificate: Option<(PathBuf, PathBuf)>,
     /// Whose client certificates the kubelet API accepts. The kubeconfig's authority, if `None`.
@@ -70,6 +74,8 @@ pub async fn serve(
     let Membership {
         config,
         pod_range,
+        cluster_ranges,
+        routing,
         kubelet_port,
         serving_certificate,
         client_authority,
@@ -88,7 +94,9 @@ pub async fn serve(
         followed: Arc::default(),
         statics: watch::Sender::default(),
     });
-    let tenant = Tenant::new(TenantName::system(), node, source.clone());
+    let uplink = Uplink::find(&Namespace::current()?, node.address, routing).await?;
+    let site = Site { uplink, pod_ranges: cluster_ranges };
+    let tenant = Tenant::new(TenantName::system(), node, source.clone(), Some(site));
     let (never, ..) = tokio::join!(
         pods::follow(&source, &tenant),
         statics::follow_folder(&source, &tenant, static_pods),

@@ -24,6 +24,7 @@ use crate::host::{self, Capacity};
 use crate::pressure::{self, Pressure};
 use crate::source::Event;
 use crate::tenant::Tenant;
+use crate::view::REACH_ANNOTATION;
 
 /// The Kubernetes release whose kubelet berth matches.
 const KUBELET_VERSION: &str = "v1.34.3+berth";
@@ -147,7 +148,7 @@ impl Registration<'_> {
             ("beta.kubernetes.io/os", "linux"),
             ("beta.kubernetes.io/arch", host::architecture()),
         ]);
-        let node = json!({"metadata": {"name": self.name(), "labels": labels}, "status": self.status(&[])});
+        let node = json!({"metadata": {"name": self.name(), "labels": labels, "annotations": self.annotations()}, "status": self.status(&[])});
         let node = serde_json::from_value(node)
             .map_err(|error| fault("register", &kube::Error::SerdeError(error)))?;
         match self.source.calls.make(self.nodes.create(&PostParams::default(), &node)).await {
@@ -198,10 +199,21 @@ impl Registration<'_> {
             .as_array_mut()
             .into_iter()
             .for_each(|list| list.push(json!({"$patch": "replace"})));
-        let (patch, params) = (Patch::Strategic(json!({"status": status})), PatchParams::default());
+        let (patch, params) = (
+            Patch::Strategic(
+                json!({"metadata": {"annotations": self.annotations()}, "status": status}),
+            ),
+            PatchParams::default(),
+        );
         let patched =
             self.source.calls.make(self.nodes.patch_status(self.name(), &params, &patch)).await;
         patched.map(|_| true).map_err(|error| fault("report the node's status", &error))
+    }
+
+    /// They go with the status, so that no node sees a new address with an old subnet.
+    fn annotations(&self) -> Value {
+        let site = self.tenant.network.site.as_ref();
+        json!({REACH_ANNOTATION: site.map(|site| site.uplink.reach().to_string())})
     }
 
     fn status(&self, shown: &[NodeCondition]) -> Value {

@@ -127,7 +127,7 @@ async fn open(node: &Arc<Node>, mut store: Store) -> Result<Opened, Fault> {
     let host = pods.hosts().next().filter(|_| node.address.is_loopback()).unwrap_or(node.address);
     let source = Arc::new(FileSource::new(store, services, host));
     publish::machine(&source.view, &node.name, host, pods, services);
-    let tenant = Tenant::new(TenantName::system(), node.clone(), source.clone());
+    let tenant = Tenant::new(TenantName::system(), node.clone(), source.clone(), None);
     tenant.network.open(pods).await?;
 
     let folder = Folder::open(node.folder.path())

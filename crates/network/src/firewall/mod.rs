@@ -3,17 +3,22 @@
 //! No rule names a pod. The guards match links by prefix and ask the routing table which address
 //! belongs on which link, so starting a pod costs no transaction.
 
+mod sets;
+mod tunnel;
+
 use std::net::Ipv4Addr;
 use std::os::fd::AsFd;
 
 use berth_fault::{Code, Fault};
 use ipnet::Ipv4Net;
 use nlink::netlink::nftables::{
-    BaseChain, Chain, ChainName, CtState, Family, FibFlags, FilterHook, NatHook, Priority, Rule,
-    Transaction,
+    BaseChain, Chain, CtState, Family, FibFlags, FilterHook, NatHook, PacketField, Policy,
+    Priority, Rule, Transaction,
 };
 use nlink::{Connection, Nftables};
 
+pub(crate) use self::sets::Ranges;
+use self::sets::{REFUSED, ROUTED, SETS};
 use crate::Namespace;
 use crate::netlink::{self, Attempt};
 use crate::tag::Tag;
@@ -29,28 +34,61 @@ const POSTROUTING: &str = "postrouting";
 // Chains that those jump to.
 const SOURCE_CHECK: &str = "source-check";
 const REFUSE: &str = "refuse";
-// Chains that only `set_cluster_ranges` fills.
-const POD_RANGES: &str = "pod-ranges";
-const SERVICE_RANGES: &str = "service-ranges";
+const CHAINS: [&str; 7] = [GUARD, PREROUTING, FORWARD, OUTPUT, POSTROUTING, SOURCE_CHECK, REFUSE];
 
 pub(crate) struct Firewall {
     connection: Connection<Nftables>,
     tag: Tag,
+    /// Whether the tunnel's chains are there, if that is known.
+    guards_tunnel: Option<bool>,
+}
+
+fn filter(hook: FilterHook, priority: Priority) -> BaseChain {
+    BaseChain::filter(hook, priority).policy(Policy::Accept)
 }
 
 impl Firewall {
     pub fn open(namespace: &Namespace, tag: Tag) -> Result<Self, Fault> {
         let connection = Connection::new_in(namespace.as_fd()).to(|| "reach nftables")?;
-        Ok(Self { connection, tag })
+        Ok(Self { connection, tag, guards_tunnel: None })
     }
 
     /// Guards and masquerades `range`, which lies behind the tag's links and in which the host is
-    /// `gateway`. One transaction rewrites the rules in place, so no packet sees them half made.
-    pub async fn install(&self, range: Ipv4Net, gateway: Ipv4Addr) -> Result<(), Fault> {
+    /// `gateway`. An earlier daemon's table keeps what it knows of the cluster, and one transaction
+    /// rewrites its rules in place, so no packet sees them half made.
+    pub async fn install(&mut self, range: Ipv4Net, gateway: Ipv4Addr) -> Result<(), Fault> {
+        match self.update(range, gateway).await {
+            Ok(()) => Ok(()),
+            Err(_) => self.replace(range, gateway).await,
+        }
+    }
+
+    /// Fails if the table lacks a set, or is otherwise not as we leave it.
+    async fn update(&self, range: Ipv4Net, gateway: Ipv4Addr) -> nlink::Result<()> {
+        let table = self.tag.table();
+        let known = |name: &String| CHAINS.iter().chain(&tunnel::CHAINS).any(|ours| ours == name);
+        let chains = self.chains().await?;
+        if chains.is_empty() || !chains.iter().all(known) {
+            return Err(std::io::Error::from(std::io::ErrorKind::NotFound).into());
+        }
+        let batch = self.connection.transaction().update_table(&table, Family::Inet, 0);
+        self.ruleset(batch, range, gateway)?.commit(&self.connection).await
+    }
+
+    /// Writes the table afresh, with empty sets, whatever state it was in.
+    pub async fn replace(&mut self, range: Ipv4Net, gateway: Ipv4Addr) -> Result<(), Fault> {
         let table = self.tag.table();
         let what = || format!("write the nftables table {table}");
-        let batch = self.ruleset(range, gateway).to(what)?;
-        match batch.commit(&self.connection).await {
+        let mut batch = self.connection.transaction();
+        let tables =
+            netlink::dump(|| self.connection.list_tables_in(Family::Inet)).await.to(what)?;
+        if tables.iter().any(|found| found.name == table) {
+            batch = batch.del_table(&table, Family::Inet);
+        }
+        batch = batch.add_table(&table, Family::Inet);
+        batch = SETS.iter().fold(batch, |batch, name| batch.add_set(self.set(name)));
+        self.guards_tunnel = None;
+        match self.ruleset(batch, range, gateway).to(what)?.commit(&self.connection).await {
             // The batch makes all that it refers to, so what is not found is a kind of expression.
             Err(error) if error.errno() == Some(libc::ENOENT) => {
                 Err(Fault::new(Code::KernelFeatureMissing, format!("cannot {}", what()))
@@ -61,24 +99,10 @@ impl Firewall {
         }
     }
 
-    pub async fn set_cluster_ranges(
-        &self,
-        pods: &[Ipv4Net],
-        services: &[Ipv4Net],
-    ) -> Result<(), Fault> {
+    async fn chains(&self) -> nlink::Result<Vec<String>> {
         let table = self.tag.table();
-        let what = || format!("write the cluster's ranges to the nftables table {table}");
-        let refuse = ChainName::new(REFUSE).to(what)?;
-        let kept = pods.iter().map(|&range| self.rule_to(POD_RANGES, range).accept());
-        let refused =
-            services.iter().map(|&range| self.rule_to(SERVICE_RANGES, range).goto(refuse.clone()));
-        let batch = self
-            .connection
-            .transaction()
-            .flush_chain(&table, POD_RANGES, Family::Inet)
-            .flush_chain(&table, SERVICE_RANGES, Family::Inet);
-        let batch = kept.chain(refused).fold(batch, Transaction::add_rule);
-        batch.commit(&self.connection).await.to(what)
+        let list = || self.connection.list_chains_in(table.as_str(), Family::Inet);
+        Ok(netlink::dump(list).await?.into_iter().map(|chain| chain.name).collect())
     }
 
     /// Another table's chain that drops what is forwarded, and has no rule about the tag's links.
@@ -121,42 +145,64 @@ impl Firewall {
         None
     }
 
+    /// Removes this table, and those of the tag's Services and policies.
     pub async fn remove(&self) -> Result<(), Fault> {
-        let table = self.tag.table();
-        netlink::unless_gone(self.connection.del_table(table.as_str(), Family::Inet).await)
-            .to(|| format!("delete the nftables table {table}"))
+        let tables = netlink::dump(|| self.connection.list_tables()).await;
+        for table in tables.to(|| "list the nftables tables")? {
+            if self.tag.owns_table(&table.name) {
+                let name = table.name.as_str();
+                netlink::unless_gone(self.connection.del_table(name, table.family).await)
+                    .to(|| format!("delete the nftables table {name}"))?;
+            }
+        }
+        Ok(())
     }
 
-    fn ruleset(&self, range: Ipv4Net, gateway: Ipv4Addr) -> nlink::Result<Transaction> {
+    fn ruleset(
+        &self,
+        mut batch: Transaction,
+        range: Ipv4Net,
+        gateway: Ipv4Addr,
+    ) -> nlink::Result<Transaction> {
         let table = self.tag.table();
-        let chain = |name| Chain::new(table.as_str(), name).map(|chain| chain.family(Family::Inet));
-        // Unlike `add`, `update` accepts what exists and makes what does not.
-        let mut batch = self.connection.transaction().update_table(&table, Family::Inet, 0);
-        for name in [POD_RANGES, SERVICE_RANGES] {
-            batch = batch.update_chain(chain(name)?);
-        }
         for name in [SOURCE_CHECK, REFUSE] {
-            batch = batch.update_chain(chain(name)?).flush_chain(&table, name, Family::Inet);
+            batch = batch.update_chain(self.chain(name)?).flush_chain(&table, name, Family::Inet);
         }
         // The guard runs before connection tracking. The filters run after every DNAT hook, so
         // they see only service addresses that no proxy translated.
-        for (name, hook) in [
-            (GUARD, BaseChain::filter(FilterHook::Prerouting, Priority::Raw)),
-            (PREROUTING, BaseChain::filter(FilterHook::Prerouting, Priority::Filter)),
-            (FORWARD, BaseChain::filter(FilterHook::Forward, Priority::Filter)),
-            (OUTPUT, BaseChain::filter(FilterHook::Output, Priority::Filter)),
+        let chains = [
+            (GUARD, filter(FilterHook::Prerouting, Priority::Raw)),
+            (PREROUTING, filter(FilterHook::Prerouting, Priority::Filter)),
+            (FORWARD, filter(FilterHook::Forward, Priority::Filter)),
+            (OUTPUT, filter(FilterHook::Output, Priority::Filter)),
             (POSTROUTING, BaseChain::nat(NatHook::Postrouting, Priority::SrcNat)),
-        ] {
-            batch =
-                batch.update_chain(chain(name)?.base(hook)).flush_chain(&table, name, Family::Inet);
-        }
+        ];
+        let batch = self.empty_chains(batch, chains)?;
         Ok(self.rules(range, gateway)?.into_iter().fold(batch, Transaction::add_rule))
+    }
+
+    fn empty_chains(
+        &self,
+        batch: Transaction,
+        chains: impl IntoIterator<Item = (&'static str, BaseChain)>,
+    ) -> nlink::Result<Transaction> {
+        // Unlike `add`, `update` accepts what exists and makes what does not.
+        chains.into_iter().try_fold(batch, |batch, (name, hook)| {
+            let batch = batch.update_chain(self.chain(name)?.base(hook));
+            Ok(batch.flush_chain(&self.tag.table(), name, Family::Inet))
+        })
+    }
+
+    fn chain(&self, name: &str) -> nlink::Result<Chain> {
+        Ok(Chain::new(self.tag.table().as_str(), name)?.family(Family::Inet))
     }
 
     fn rules(&self, range: Ipv4Net, gateway: Ipv4Addr) -> nlink::Result<Vec<Rule>> {
         let ours = self.tag.link_prefix();
         let (network, length) = (range.network(), range.prefix_len());
         let from_range = |chain| self.rule(chain).match_saddr_v4(network, length);
+        let to_set =
+            |chain, set| self.rule(chain).match_in_interval_set(PacketField::Ip4Daddr, set);
         Ok(vec![
             self.rule(GUARD).match_iif_prefix(&ours).try_goto(SOURCE_CHECK)?,
             // With `route_localnet`, which kube-proxy sets, the kernel would deliver these.
@@ -166,17 +212,28 @@ impl Firewall {
             // This takes all of IPv6, and with it router advertisements.
             self.rule(SOURCE_CHECK).drop(),
             // The range's unreachable route would answer too, but only once a second.
-            self.rule_to(PREROUTING, range)
-                .match_daddr_v4_not(gateway, 32)
+            self.rule(PREROUTING)
                 .match_ct_state(CtState::NEW)
+                .match_daddr_v4(network, length)
+                .match_daddr_v4_not(gateway, 32)
                 .match_fib_missing(FibFlags::DADDR)
                 .try_goto(REFUSE)?,
-            self.rule(FORWARD).match_iif_prefix(&ours).try_jump(SERVICE_RANGES)?,
-            self.rule(OUTPUT).try_jump(SERVICE_RANGES)?,
+            // Between this node's pods, no set is consulted.
+            self.rule_to(FORWARD, range).accept(),
+            to_set(FORWARD, ROUTED).accept(),
+            to_set(FORWARD, REFUSED).try_goto(REFUSE)?,
+            self.rule_to(OUTPUT, range).accept(),
+            to_set(OUTPUT, ROUTED).accept(),
+            to_set(OUTPUT, REFUSED).try_goto(REFUSE)?,
             // ICMP errors are rate-limited, and resets are not.
             self.rule(REFUSE).reject_tcp_reset(),
             self.rule(REFUSE).reject(),
-            from_range(POSTROUTING).try_jump(POD_RANGES)?,
+            // The answer to any other source would not come back through the tunnel.
+            self.rule(POSTROUTING)
+                .match_oif(&self.tag.tunnel())
+                .match_saddr_v4_not(network, length)
+                .masquerade(),
+            to_set(POSTROUTING, ROUTED).accept(),
             from_range(POSTROUTING).match_daddr_v4_not(network, length).masquerade(),
         ])
     }
