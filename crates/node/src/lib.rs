@@ -22,8 +22,10 @@ mod tenant;
 mod view;
 mod volume;
 
+pub use berth_dns::Name as DomainName;
 pub use eviction::{EvictionPolicy, Thresholds};
 pub use key::TenantName;
+pub use network::dns::DnsSettings;
 pub use node::{Node, NodeFolder, Settings};
 pub use server::LogOptions;
 

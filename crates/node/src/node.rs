@@ -21,6 +21,7 @@ use crate::counters::Counters;
 use crate::eviction::{self, EvictionPolicy};
 use crate::host::{self, Capacity};
 use crate::key::PodKey;
+use crate::network::dns::DnsSettings;
 use crate::pods::Pods;
 use crate::pressure::Pressures;
 use crate::resources::Qos;
@@ -33,13 +34,14 @@ pub struct Settings {
     pub name: Option<String>,
     pub address: Ipv4Addr,
     pub max_pods: u32,
+    pub dns: DnsSettings,
     /// With `None`, only a pod's own limits can evict it.
     pub eviction: Option<EvictionPolicy>,
     pub store: Store,
     /// Read at each pull, so that an edit needs no restart.
     pub registries: PathBuf,
     pub docker_config: PathBuf,
-    /// The network namespace that pulls are made from, if not the node's own.
+    /// The network namespace that pulls and DNS queries are made from, if not the node's own.
     pub pull_namespace: Option<PathBuf>,
 }
 
@@ -104,6 +106,7 @@ pub struct Node {
     pub(crate) address: Ipv4Addr,
     pub(crate) capacity: Capacity,
     pub(crate) folder: NodeFolder,
+    pub(crate) dns: DnsSettings,
     pub(crate) runtime: Runtime,
     pub(crate) images: Images,
     pub(crate) pods: Pods,
@@ -124,6 +127,7 @@ impl Node {
             name,
             address,
             max_pods,
+            dns,
             eviction,
             store,
             registries,
@@ -166,6 +170,7 @@ impl Node {
             },
             pods: Pods::recover(&folder, &runtime),
             folder,
+            dns,
             runtime,
             cgroup,
             started: Timestamp::now(),

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use berth_fault::{Code, Fault};
 use berth_network::{IpNet, Ipv4Net, Namespace, Routing};
 use berth_node::source::api::{self, Membership};
-use berth_node::{EvictionPolicy, Node, NodeFolder, Settings, Thresholds};
+use berth_node::{DnsSettings, DomainName, EvictionPolicy, Node, NodeFolder, Settings, Thresholds};
 
 use crate::{Context, remote};
 
@@ -30,6 +30,12 @@ pub struct Args {
     /// How to reach other nodes' pods: direct, vxlan, or auto for direct on the same link
     #[arg(long, value_name = "MODE", default_value_t)]
     routing: Routing,
+    /// The name server that pods are given [default: the tenth address of the service range]
+    #[arg(long, value_name = "ADDRESS")]
+    cluster_dns: Option<Ipv4Addr>,
+    /// The domain that the cluster's names are in
+    #[arg(long, value_name = "DOMAIN", default_value = DnsSettings::DEFAULT_DOMAIN)]
+    cluster_domain: DomainName,
     /// How many pods the node takes
     #[arg(long, value_name = "COUNT", default_value_t = 250)]
     max_pods: u32,
@@ -61,6 +67,8 @@ pub struct Args {
     node_dir: Option<PathBuf>,
     #[arg(long, hide = true)]
     pull_netns: Option<PathBuf>,
+    #[arg(long, hide = true, default_value = "/")]
+    resolver_root: PathBuf,
 }
 
 pub async fn run(args: Args, context: &Context) -> anyhow::Result<()> {
@@ -77,6 +85,11 @@ pub async fn run(args: Args, context: &Context) -> anyhow::Result<()> {
         name: args.node_name.or_else(|| api::certified_name(&config)),
         address,
         max_pods: args.max_pods,
+        dns: DnsSettings {
+            address: args.cluster_dns,
+            domain: args.cluster_domain,
+            host_root: args.resolver_root,
+        },
         eviction: Some(EvictionPolicy {
             thresholds: args.eviction_hard.unwrap_or_default(),
             transition: args.eviction_pressure_transition_period.try_into().unwrap_or_default(),

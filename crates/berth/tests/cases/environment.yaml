@@ -181,10 +181,3 @@
   spec: {dnsPolicy: Default, dnsConfig: {searches: [a.example], options: [{name: edns0}]}}
   main: {run: grep -v ^nameserver /etc/resolv.conf | sort}
   prints: "options edns0\nsearch a.example"
-
-- name: ClusterFirst names the cluster's resolver
-  differs: berth has no cluster DNS yet, so the pod gets the host's resolver
-  main: {run: grep -c svc.cluster.local /etc/resolv.conf || true}
-  steps:
-    - {only: berth, prints: 0}
-    - {only: stock, prints: 1}

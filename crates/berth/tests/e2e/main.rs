@@ -2,6 +2,7 @@
 
 mod cases;
 mod cluster_lifecycle;
+mod dns;
 mod download;
 mod footprint;
 mod helm;

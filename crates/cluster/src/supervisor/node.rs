@@ -70,6 +70,7 @@ impl Supervisor<'_> {
         command.arg("--tls-private-key-file").arg(self.pki.path(&format!("{name}.key")));
         command.arg("--client-ca-file").arg(self.pki.path("ca.crt"));
         command.arg("--pull-netns").arg(format!("{real_host}/ns/net"));
+        command.arg("--resolver-root").arg(format!("{real_host}/root"));
         command.arg("--docker-config").arg(docker_config);
         // The rest of the environment stays, for its proxy and trust settings. This may name a
         // folder that only the real host has.

@@ -149,7 +149,7 @@ fn variables(
     user: &User,
     environment: &Environment,
 ) -> Vec<String> {
-    let hostname = pod::hostname(&pod.desired);
+    let hostname = pod.hostname();
     let mut all =
         BTreeMap::from([("PATH", DEFAULT_PATH), ("HOSTNAME", &hostname), ("HOME", &user.home)]);
     all.extend((member.spec.tty == Some(true)).then_some(("TERM", "xterm")));

@@ -11,6 +11,7 @@ mod plan;
 mod progress;
 mod reporter;
 mod resize;
+mod resolver;
 pub mod runtime_class;
 mod sandbox;
 mod status;
@@ -30,7 +31,6 @@ pub use self::desired::{Desired, Member, PendingResize, Role};
 pub use self::folder::PodFolder;
 pub use self::inputs::Inputs;
 pub use self::isolation::Isolation;
-pub use self::names::hostname;
 pub use self::observed::{Ended, Health, Hindrance, Observed, Run, Sandbox, Verdict};
 pub use self::plan::wants_to_run;
 pub use self::runtime_class::find_program;
@@ -61,6 +61,10 @@ impl PodContext {
 
     pub fn cgroup(&self) -> Cgroup {
         self.qos.pod_cgroup(&self.node().cgroup, &self.key)
+    }
+
+    pub fn hostname(&self) -> String {
+        names::hostname(&self.desired, &self.node().dns.domain)
     }
 
     /// The pod's own address, or the node's if it has none.

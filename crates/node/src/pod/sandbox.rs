@@ -9,8 +9,7 @@ use berth_fault::{Code, Fault, OrFault};
 use berth_runtime::{Layout, Namespace};
 use rustix::mount::MountFlags;
 
-use super::names::{self, Resolver};
-use super::{Desired, Isolation, PodContext, sysctls};
+use super::{Desired, Isolation, PodContext, names, resolver, sysctls};
 use crate::blocking;
 use crate::resources::{Allowance, Qos};
 
@@ -22,7 +21,8 @@ pub fn namespaces(pod: &Desired) -> Vec<Namespace> {
 
 /// Can be repeated after a failure or a crash.
 pub async fn create(pod: PodContext) -> Result<(), Fault> {
-    names::check_hostname(&pod.desired)?;
+    names::check_hostname(&pod.desired, &pod.node().dns.domain)?;
+    let resolv_conf = resolver::resolv_conf(&pod).await;
     let (here, Isolation { ids, .. }) = (pod.clone(), Isolation::settle(&pod).await?);
     blocking(move || {
         let cgroup = here.cgroup();
@@ -33,12 +33,13 @@ pub async fn create(pod: PodContext) -> Result<(), Fault> {
         let layout = Layout {
             namespaces: &namespaces(&here.desired),
             ids,
-            hostname: &names::hostname(&here.desired),
+            hostname: &here.hostname(),
             sysctls: sysctls::to_set(&here.desired),
         };
         (here.folder.namespaces().create(&layout))
             .or_fault(Code::SandboxSetupFailed, || "cannot create the pod's namespaces")?;
-        write_files(&here).or_fault(Code::SandboxSetupFailed, || "cannot write the pod's files")
+        write_files(&here, &resolv_conf)
+            .or_fault(Code::SandboxSetupFailed, || "cannot write the pod's files")
     })
     .await?;
     let network = &pod.tenant.network;
@@ -52,16 +53,15 @@ pub async fn create(pod: PodContext) -> Result<(), Fault> {
     Ok(())
 }
 
-fn write_files(pod: &PodContext) -> io::Result<()> {
+fn write_files(pod: &PodContext, resolv_conf: &str) -> io::Result<()> {
     let shared_memory = pod.folder.shared_memory();
     if pod.desired.spec().host_ipc != Some(true) && !berth_runtime::is_mount(&shared_memory) {
         fs::create_dir_all(&shared_memory)?;
         let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
         rustix::mount::mount("shm", &shared_memory, "tmpfs", flags, c"mode=1777,size=65536k")?;
     }
-    overwrite(&pod.folder.etc("hostname"), &(names::hostname(&pod.desired) + "\n"))?;
-    let resolver = Resolver::of_host(pod.desired.host_network());
-    overwrite(&pod.folder.etc("resolv.conf"), &resolver.for_pod(&pod.desired))?;
+    overwrite(&pod.folder.etc("hostname"), &(pod.hostname() + "\n"))?;
+    overwrite(&pod.folder.etc("resolv.conf"), resolv_conf)?;
     write_hosts(pod)
 }
 
@@ -74,6 +74,7 @@ pub fn write_hosts(pod: &PodContext) -> io::Result<()> {
             .filter(|(key, _)| named && key.namespace == pod.key.namespace && **key != pod.key);
         names::hosts(
             &pod.desired,
+            &pod.node().dns.domain,
             pod.address,
             peers.map(|(key, &address)| (key.name.as_str(), address)),
         )
