@@ -22,7 +22,7 @@ use crate::netlink::{self, Attempt, Links};
 use crate::tag::Tag;
 use crate::veth::{self, OuterEnd, Veth};
 use crate::worker::Worker;
-use crate::{Namespace, egress, ranges, sweep};
+use crate::{Namespace, RangeChoice, egress, ranges, sweep};
 
 const BRIDGE: &str = "lan";
 
@@ -40,9 +40,18 @@ impl Lan {
     /// Claims a range on `host` and builds the network, cutting off any that `tag` had before.
     /// A failure leaves nothing behind. No [`Vpc`](crate::Vpc) on `host` may have the same tag.
     pub async fn create(host: &Namespace, tag: &str) -> Result<Self, Fault> {
+        Self::create_in(host, tag, RangeChoice::default()).await
+    }
+
+    /// The same, with a say in the range.
+    pub async fn create_in(
+        host: &Namespace,
+        tag: &str,
+        choice: RangeChoice,
+    ) -> Result<Self, Fault> {
         let tag = Tag::parse(tag)?;
         let worker = Worker::start()?;
-        match worker.run(build(host.clone(), tag)).await {
+        match worker.run(build(host.clone(), tag, choice)).await {
             Ok((namespace, plan, bridge, mtu)) => Ok(Self { namespace, plan, bridge, mtu, worker }),
             Err(fault) => Err(match sweep::sweep(host, tag).await {
                 Ok(()) => fault,
@@ -53,6 +62,11 @@ impl Lan {
 
     pub fn namespace(&self) -> &Namespace {
         &self.namespace
+    }
+
+    /// All of the host's addresses that this network has claimed.
+    pub fn range(&self) -> Ipv4Net {
+        self.plan.0
     }
 
     /// The bridge's address, which the host and every node can reach.
@@ -73,13 +87,20 @@ impl Lan {
         let outer_end = OuterEnd::Bridged(self.bridge);
         let job = async move {
             let (links, inner) = (netlink::links(&lan)?, Namespace::create()?);
-            let name = format!("host{index}");
+            let name = port(index);
             let veth = Veth { name: &name, inner: &inner, address, gateway, mtu, outer_end };
             veth.connect(&links).await?;
             // A bridge has a carrier only while it has a port.
             netlink::await_carrier(&links, BRIDGE).await?;
             Ok((inner, address.addr()))
         };
+        self.worker.run(job).await
+    }
+
+    /// Cuts off the namespace that has `index`, if there is one.
+    pub async fn remove_host(&self, index: u8) -> Result<(), Fault> {
+        let lan = self.namespace.clone();
+        let job = async move { netlink::delete_link(&netlink::links(&lan)?, &port(index)).await };
         self.worker.run(job).await
     }
 
@@ -90,6 +111,18 @@ impl Lan {
         let job = async move {
             let links = netlink::links(&lan)?;
             links.replace_route(route).await.to(|| format!("route {range} to {via}"))
+        };
+        self.worker.run(job).await
+    }
+
+    /// Undoes [`route`](Self::route), if that has been done.
+    pub async fn unroute(&self, range: Ipv4Net) -> Result<(), Fault> {
+        let route = netlink::route(range).dev_index(self.bridge);
+        let lan = self.namespace.clone();
+        let job = async move {
+            let links = netlink::links(&lan)?;
+            netlink::unless_gone(links.del_route(route).await)
+                .to(|| format!("remove the route to {range}"))
         };
         self.worker.run(job).await
     }
@@ -112,9 +145,13 @@ impl Lan {
 }
 
 /// Returns the cluster's namespace, its addresses, the bridge's index and the MTU.
-async fn build(host: Namespace, tag: Tag) -> Result<(Namespace, Plan, u32, u32), Fault> {
+async fn build(
+    host: Namespace,
+    tag: Tag,
+    choice: RangeChoice,
+) -> Result<(Namespace, Plan, u32, u32), Fault> {
     let outer = netlink::links(&host)?;
-    let range = ranges::claim(&outer, tag, Plan::PREFIX_LEN).await?;
+    let range = ranges::claim(&outer, tag, Plan::PREFIX_LEN, choice).await?;
     let plan = Plan(range);
     let mtu = egress::mtu(&outer).await?;
     Firewall::open(&host, tag)?.install(range, plan.uplink_gateway()).await?;
@@ -141,6 +178,11 @@ async fn build(host: Namespace, tag: Tag) -> Result<(Namespace, Plan, u32, u32),
         .await
         .to(|| format!("route {} to the cluster", plan.bridge().trunc()))?;
     Ok((namespace, plan, bridge, mtu))
+}
+
+/// The bridge's end of a host's link.
+fn port(index: u8) -> String {
+    format!("host{index}")
 }
 
 async fn add_bridge(links: &Links, address: Ipv4Net, mtu: u32) -> nlink::Result<u32> {

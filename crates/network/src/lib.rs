@@ -29,5 +29,6 @@ pub use egress::{Uplink, default_address};
 pub use ipnet::{IpNet, Ipv4Net};
 pub use lan::Lan;
 pub use namespace::Namespace;
+pub use ranges::{RangeChoice, claim_range, overlap, routed_ranges};
 pub use ranges::{claim_range, reclaim_range};
 pub use vpc::Vpc;

@@ -32,7 +32,9 @@ pub async fn claim_range(
     prefix_len: u8,
 ) -> Result<Ipv4Net, Fault> {
     let (namespace, tag) = (namespace.clone(), Tag::parse(tag)?);
-    let job = async move { claim(&netlink::links(&namespace)?, tag, prefix_len).await };
+    let job = async move {
+        claim(&netlink::links(&namespace)?, tag, prefix_len, RangeChoice::default()).await
+    };
     Worker::start()?.run(job).await
 }
 
@@ -42,12 +44,38 @@ pub async fn reclaim_range(namespace: &Namespace, tag: &str, range: Ipv4Net) -> 
     Worker::start()?.run(async move { hold(&netlink::links(&namespace)?, tag, range).await }).await
 }
 
-pub(crate) async fn claim(links: &Links, tag: Tag, prefix_len: u8) -> Result<Ipv4Net, Fault> {
+/// The networks that the host has a route for, in any table. A default route is none.
+pub async fn routed_ranges(namespace: &Namespace) -> Result<Vec<Ipv4Net>, Fault> {
+    let namespace = namespace.clone();
+    let job = async move { read(&netlink::links(&namespace)?).await };
+    Ok(Worker::start()?.run(job).await?.iter().map(|route| route.range).collect())
+}
+
+pub fn overlap(one: Ipv4Net, other: Ipv4Net) -> bool {
+    one.contains(&other) || other.contains(&one)
+}
+
+/// What to heed, beyond the host's routes, in choosing a range.
+#[derive(Clone, Debug, Default)]
+pub struct RangeChoice {
+    /// Taken if it is free.
+    pub preferred: Option<Ipv4Net>,
+    /// Spoken for, though the host has no route to show it.
+    pub reserved: Vec<Ipv4Net>,
+}
+
+pub(crate) async fn claim(
+    links: &Links,
+    tag: Tag,
+    prefix_len: u8,
+    RangeChoice { preferred, reserved }: RangeChoice,
+) -> Result<Ipv4Net, Fault> {
     let mut routes = read(links).await?;
     if let Some(held) = routes.iter().find(|route| route.is_held_by(tag)) {
         return Ok(held.range);
     }
-    for range in candidates(tag, prefix_len) {
+    let is_open = |&range: &Ipv4Net| !reserved.iter().any(|&other| overlap(range, other));
+    for range in preferred.into_iter().chain(candidates(tag, prefix_len).filter(is_open)) {
         let taken = |routes: &[Routed]| {
             routes.iter().any(|route| route.overlaps(range) && !route.is_held_by(tag))
         };
@@ -201,7 +229,7 @@ impl Routed {
     }
 
     fn overlaps(&self, range: Ipv4Net) -> bool {
-        self.range.contains(&range) || range.contains(&self.range)
+        overlap(self.range, range)
     }
 
     fn collision(&self, wanted: Ipv4Net) -> Fault {

@@ -3,7 +3,7 @@
 use std::io::ErrorKind::HostUnreachable;
 
 use berth_fault::Code;
-use berth_network::{Cluster, Lan, Routing, Uplink, Vpc, default_address};
+use berth_network::{Cluster, Lan, RangeChoice, Routing, Uplink, Vpc, default_address};
 use berth_rig::{HOST_ADDRESS, sh};
 
 use crate::world::{OTHER_TAG, Peer, TAG, member, net, network_state, receive, send, test};
@@ -102,5 +102,39 @@ fn a_failed_create_says_why_and_leaves_nothing() {
         assert_eq!(fault.summary, "cannot set /proc/sys/net/ipv4/ip_forward to 1");
         assert!(fault.fix.unwrap().contains("writable"));
         assert_eq!(network_state(), before);
+    });
+}
+
+#[test]
+fn a_range_is_had_again_while_it_is_free_and_a_reserved_one_never() {
+    test(async |host| {
+        let range = async |preferred, reserved| {
+            let lan = Lan::create_in(&host, TAG, RangeChoice { preferred, reserved }).await;
+            Lan::remove(&host, TAG).await.unwrap();
+            lan.unwrap().range()
+        };
+        let usual = range(None, vec![]).await;
+        let other = range(None, vec![usual]).await;
+        assert_ne!(other, usual);
+        assert_eq!(range(Some(other), vec![]).await, other);
+        sh(&format!("ip route add {other} dev eth0"));
+        assert_eq!(range(Some(other), vec![]).await, usual);
+    });
+}
+
+#[test]
+fn a_host_and_its_route_can_be_taken_away() {
+    test(async |host| {
+        let lan = Lan::create(&host, TAG).await.unwrap();
+        let ((gone, pod), _kept) = (node(&lan, 0).await, node(&lan, 1).await);
+        lan.reject(net("10.244.0.0/24")).await.unwrap();
+        let control_plane = Peer::new(lan.namespace(), lan.address());
+        control_plane.dial(&pod);
+        for _ in 0..2 {
+            lan.unroute(net("10.244.0.0/24")).await.unwrap();
+            lan.remove_host(0).await.unwrap();
+        }
+        assert_eq!(control_plane.refusal("10.244.0.2"), HostUnreachable);
+        assert!(!gone.sh("ip link").contains("eth0"));
     });
 }
