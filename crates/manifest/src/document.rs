@@ -52,6 +52,11 @@ pub struct Document {
 }
 
 impl Document {
+    /// `tree` must be a mapping.
+    pub(crate) fn new(tree: &Node, file: &Origin) -> Self {
+        Self { value: tree.to_value(), origin: file.on_line(tree.line), tree: tree.clone() }
+    }
+
     /// Where `field` is written or, if it is absent, the nearest thing that encloses it.
     pub fn locate(&self, field: &FieldPath) -> Origin {
         self.origin.on_line(self.tree.descend(field.steps()).last().unwrap_or(&self.tree).line)
@@ -82,7 +87,7 @@ impl Document {
         // A custom kind may be called AllowList and be no list at all.
         let item_kind = text("kind").and_then(|kind| kind.strip_suffix("List"));
         let Some(item_kind) = item_kind.filter(|kind| kind.is_empty() || items.is_some()) else {
-            return documents.push(Self { value: tree.to_value(), origin, tree: tree.clone() });
+            return documents.push(Self::new(tree, file));
         };
         let Some(items) = items.and_then(Node::as_list) else {
             let message = "expected a list of objects".to_owned();

@@ -67,6 +67,15 @@ impl From<Error> for Errors {
     }
 }
 
+/// The errors of one file, in the order of their lines.
+impl From<Vec<Error>> for Errors {
+    fn from(shown: Vec<Error>) -> Self {
+        let mut errors = Self::default();
+        errors.append(Self { shown, left_out: 0 });
+        errors
+    }
+}
+
 impl fmt::Display for Errors {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut lines: Vec<_> = self.shown.iter().map(Error::to_string).collect();

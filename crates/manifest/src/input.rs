@@ -28,6 +28,39 @@ pub fn parse(name: &str, bytes: &[u8]) -> Result<Vec<Document>, Errors> {
     batch.finish(name)
 }
 
+/// Reads a file of settings: one mapping, which need not be an object of any kind, or nothing.
+pub fn read_settings(path: &Path) -> Result<Option<Document>, Error> {
+    let unreadable = |error| Error::at(Origin::file(&name(path)), format!("cannot read: {error}"));
+    parse_settings(&name(path), &contents(path).map_err(unreadable)?)
+}
+
+/// The same for `bytes`, which errors will call `name`.
+pub fn parse_settings(name: &str, bytes: &[u8]) -> Result<Option<Document>, Error> {
+    let file = Origin::file(name);
+    match &trees(&file, bytes)?[..] {
+        [] => Ok(None),
+        [tree] if tree.is_mapping() => Ok(Some(Document::new(tree, &file))),
+        [tree] => Err(Error::at(file.on_line(tree.line), "expected lines of `key: value`")),
+        [_, second, ..] => {
+            Err(Error::at(file.on_line(second.line), "expected one document; remove the `---`"))
+        }
+    }
+}
+
+/// The documents in `bytes` that are not empty.
+fn trees(file: &Origin, bytes: &[u8]) -> Result<Vec<syntax::Node>, Error> {
+    if bytes.len() > limits::INPUT_BYTES {
+        let message = format!("larger than the limit of {} MiB", limits::INPUT_BYTES >> 20);
+        return Err(Error::at(file.clone(), message));
+    }
+    let trees = syntax::parse(bytes).map_err(|error| Error {
+        origin: file.on_line(error.line),
+        field: error.field,
+        message: error.message,
+    })?;
+    Ok(trees.into_iter().filter(|tree| !tree.is_null()).collect())
+}
+
 #[derive(Default)]
 struct Batch {
     documents: Vec<Document>,
@@ -44,21 +77,13 @@ impl Batch {
 
     fn add(&mut self, name: &str, bytes: &[u8]) {
         let file = Origin::file(name);
-        if bytes.len() > limits::INPUT_BYTES {
-            let message = format!("larger than the limit of {} MiB", limits::INPUT_BYTES >> 20);
-            return self.errors.push(Error::at(file, message));
-        }
-        match syntax::parse(bytes) {
+        match trees(&file, bytes) {
             Ok(trees) => {
-                for tree in trees.iter().filter(|tree| !tree.is_null()) {
+                for tree in &trees {
                     Document::collect(tree, &file, &mut self.documents, &mut self.errors);
                 }
             }
-            Err(error) => self.errors.push(Error {
-                origin: file.on_line(error.line),
-                field: error.field,
-                message: error.message,
-            }),
+            Err(error) => self.errors.push(error),
         }
     }
 

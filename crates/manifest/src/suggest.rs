@@ -25,15 +25,12 @@ pub(crate) fn nearest<'a>(
 }
 
 /// `; did you mean "x"?`, or nothing if no candidate is close.
-pub(crate) fn did_you_mean<'a>(
-    typed: &str,
-    candidates: impl IntoIterator<Item = &'a str>,
-) -> String {
+pub fn did_you_mean<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -> String {
     nearest(typed, candidates).map(|word| format!("; did you mean {word:?}?")).unwrap_or_default()
 }
 
 /// The user's text in quotes, made safe to print on one line.
-pub(crate) fn quoted(text: &str) -> String {
+pub fn quoted(text: &str) -> String {
     const SHOWN: usize = 80;
     match text.char_indices().nth(SHOWN) {
         Some((end, _)) => format!("{:?}...", &text[..end]),

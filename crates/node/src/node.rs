@@ -73,6 +73,11 @@ impl NodeFolder {
         Lock::exclusive(&self.lock()).map(drop)
     }
 
+    /// Each container log, with a name for it: `NAMESPACE_POD/CONTAINER/RUN.log`.
+    pub fn container_logs(&self) -> Vec<(PathBuf, PathBuf)> {
+        crate::pod::PodFolder::all(self).iter().flat_map(|pod| pod.named_logs()).collect()
+    }
+
     fn lock(&self) -> PathBuf {
         self.0.join("daemon.lock")
     }
@@ -189,6 +194,15 @@ impl Node {
     /// The name under which a pod's container holds its image.
     pub(crate) fn lease_holder(&self, pod: &PodKey, container: &str) -> String {
         format!("{}_{}_{container}", self.folder.tag(), pod.slug())
+    }
+
+    /// Ends every container as a deletion would, because the host is about to go down.
+    pub async fn halt(&self) {
+        let pods = self.pods.all();
+        pods.iter().for_each(|pod| pod.halt());
+        for mut pod in pods {
+            _ = pod.observed.wait_for(|observed| !observed.is_active()).await;
+        }
     }
 
     /// Gives the host back all that the node took. Its pods must be gone. Reports the first

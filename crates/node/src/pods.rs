@@ -31,6 +31,17 @@ impl Entry {
             .send_modify(|desired| _ = Arc::make_mut(desired).sentence.get_or_insert(verdict));
     }
 
+    /// Ends the containers ahead of a shutdown. A pod that may not restart them fails, as it does
+    /// under the kubelet, so that work cut short never counts as done.
+    pub fn halt(&self) {
+        let runs_once = self.desired.borrow().spec().restart_policy.as_deref() == Some("Never");
+        if runs_once && self.observed.borrow().is_active() {
+            let message = "Pod was terminated in response to imminent node shutdown.";
+            self.condemn("Terminated", message.into());
+        }
+        self.desired.send_modify(|desired| Arc::make_mut(desired).halted = true);
+    }
+
     /// The reason that the status gives for a container that has not started.
     pub fn waiting_reason(&self, container: &str) -> String {
         crate::pod::waiting_reason(&self.desired.borrow(), &self.observed.borrow(), container)

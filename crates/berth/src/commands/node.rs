@@ -4,9 +4,11 @@ use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
 use berth_fault::{Code, Fault};
+use berth_manifest::{Label, Taint};
 use berth_network::{IpNet, Ipv4Net, Namespace, Routing};
 use berth_node::source::api::{self, Membership};
 use berth_node::{DnsSettings, DomainName, EvictionPolicy, Node, NodeFolder, Settings, Thresholds};
+use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{Context, remote};
 
@@ -36,6 +38,12 @@ pub struct Args {
     /// The domain that the cluster's names are in
     #[arg(long, value_name = "DOMAIN", default_value = DnsSettings::DEFAULT_DOMAIN)]
     cluster_domain: DomainName,
+    /// Labels for the Node
+    #[arg(long, value_name = "KEY=VALUE,...", value_delimiter = ',', value_parser = own_label)]
+    node_labels: Vec<Label>,
+    /// Taints for the Node, if it does not exist yet
+    #[arg(long, value_name = "KEY=VALUE:EFFECT,...", value_delimiter = ',')]
+    register_with_taints: Vec<Taint>,
     /// How many pods the node takes
     #[arg(long, value_name = "COUNT", default_value_t = 250)]
     max_pods: u32,
@@ -105,12 +113,33 @@ pub async fn run(args: Args, context: &Context) -> anyhow::Result<()> {
         cluster_ranges: args.cluster_cidr,
         routing: args.routing,
         kubelet_port: args.port,
+        labels: args.node_labels,
+        taints: args.register_with_taints,
         serving_certificate: args.tls_cert_file.zip(args.tls_private_key_file),
         client_authority: args.client_ca_file,
         static_pods,
     };
     // It needs no handler for SIGTERM: the containers run on, and the next daemon adopts them.
-    match api::serve(Node::open(settings).await?, membership).await? {}
+    let mut shutdown = signal(SignalKind::user_defined1())?;
+    let node = Node::open(settings).await?;
+    let halt = async {
+        shutdown.recv().await;
+        tracing::info!("ending every container, for a shutdown");
+        node.halt().await;
+    };
+    tokio::select! {
+        failure = api::serve(node.clone(), membership) => match failure? {},
+        () = halt => Ok(()),
+    }
+}
+
+/// The API server would refuse the whole Node over one label that is an administrator's to give.
+fn own_label(text: &str) -> Result<Label, String> {
+    let label: Label = text.parse()?;
+    match label.is_open_to_nodes() {
+        true => Ok(label),
+        false => Err(format!("a node may not give itself {}: use `kubectl label node`", label.key)),
+    }
 }
 
 async fn own_address(config: &kube::Config) -> Result<Ipv4Addr, Fault> {

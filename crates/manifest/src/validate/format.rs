@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 #[derive(Clone, Copy)]
-pub(super) struct Format {
+pub(crate) struct Format {
     test: fn(&str) -> bool,
     /// Completes "it must be ...".
     pub description: &'static str,
@@ -43,7 +43,7 @@ pub(super) const SEARCH_DOMAIN: Format = Format {
     description: "a domain name",
 };
 
-pub(super) const QUALIFIED_NAME: Format = Format {
+pub(crate) const QUALIFIED_NAME: Format = Format {
     test: |text| match text.split_once('/') {
         Some((prefix, name)) => DNS_SUBDOMAIN.accepts(prefix) && is_label_word(name),
         None => is_label_word(text),
@@ -57,7 +57,7 @@ pub(super) const ANNOTATION_KEY: Format = Format {
     description: QUALIFIED_NAME.description,
 };
 
-pub(super) const LABEL_VALUE: Format = Format {
+pub(crate) const LABEL_VALUE: Format = Format {
     test: |text| text.is_empty() || is_label_word(text),
     description: "at most 63 letters, digits, '-', '_' and '.', with a letter or digit at each end",
 };

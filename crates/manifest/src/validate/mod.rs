@@ -8,7 +8,7 @@ mod data;
 mod deployment;
 mod env;
 mod field;
-mod format;
+pub(crate) mod format;
 mod metadata;
 mod pod;
 mod policy;

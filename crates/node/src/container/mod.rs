@@ -227,7 +227,7 @@ fn read_log_tail(log: &Path) -> Option<String> {
 /// Tells that the container is being stopped, and runs its preStop hook.
 pub async fn before_stop(pod: PodContext, name: String, run: Run) {
     let member = pod.desired.member(&name);
-    let message = match run.superseded {
+    let message = match run.superseded && !pod.desired.halted {
         true => format!("Container {name} definition changed, will be restarted"),
         false => format!("Stopping container {name}"),
     };

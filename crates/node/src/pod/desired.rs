@@ -24,6 +24,8 @@ pub struct Desired {
     pub deletion: Option<Deletion>,
     /// The node's own decision to turn the pod down, or to evict it.
     pub sentence: Option<Verdict>,
+    /// The node is about to go down: the containers end, and run again when it is back.
+    pub halted: bool,
     /// While this is set, `members` have the resources that they were last allocated.
     pub pending_resize: Option<PendingResize>,
 }
@@ -108,7 +110,15 @@ impl Desired {
             let seconds = pod.metadata.deletion_grace_period_seconds.unwrap_or(0);
             Deletion { grace: SignedDuration::from_secs(seconds), withdrawn: false }
         });
-        Self { pod, members, unsupported, deletion, sentence: None, pending_resize: None }
+        Self {
+            pod,
+            members,
+            unsupported,
+            deletion,
+            sentence: None,
+            halted: false,
+            pending_resize: None,
+        }
     }
 
     /// A newer version of this pod. Nothing undoes a deletion.
@@ -117,6 +127,7 @@ impl Desired {
         Self {
             deletion: newer.deletion.or(self.deletion),
             sentence: self.sentence.clone(),
+            halted: self.halted,
             ..newer
         }
     }

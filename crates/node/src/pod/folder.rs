@@ -6,7 +6,9 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use berth_runtime::Sandbox;
+use berth_state::Record;
 
+use super::Observed;
 use crate::key::{PodKey, TenantName};
 use crate::node::NodeFolder;
 
@@ -86,6 +88,23 @@ impl PodFolder {
 
     pub fn log(&self, container: &str, run: u32) -> PathBuf {
         self.container(container).join(format!("{run}.log"))
+    }
+
+    /// The logs that are here, each after a name that says whose it is.
+    pub fn named_logs(&self) -> Vec<(PathBuf, PathBuf)> {
+        let Ok(Some(stored)) = Observed::load(&self.record()) else { return Vec::new() };
+        let Observed { key, containers, .. } = stored.value;
+        let pod = PathBuf::from(format!("{}_{}", key.namespace, key.name));
+        let mut logs = Vec::new();
+        for container in containers.keys() {
+            let files = std::fs::read_dir(self.container(container)).into_iter().flatten();
+            for file in files.flatten() {
+                if file.file_name().to_string_lossy().contains(".log") {
+                    logs.push((pod.join(container).join(file.file_name()), file.path()));
+                }
+            }
+        }
+        logs
     }
 
     pub fn termination_message(&self, container: &str) -> PathBuf {

@@ -63,6 +63,7 @@ pub fn plan(desired: &Desired, observed: &Observed, now: Timestamp) -> Plan {
         None if conclusion(desired, observed).is_some() => planner.push(Step::BeginEnding),
         None => match planner.verdict() {
             Some(verdict) => planner.push(Step::Judge(verdict)),
+            None if desired.halted => planner.halt(),
             None => planner.run(),
         },
     }
@@ -215,6 +216,21 @@ impl Planner<'_> {
             desired.members.iter().for_each(|member| self.check_running(member));
             if !self.resize() && volumes.ready {
                 self.start_containers();
+            }
+        }
+    }
+
+    /// Stops each container so that it is owed another run, the sidecars last.
+    fn halt(&mut self) {
+        let Self { desired, observed, .. } = *self;
+        let run = |member: &Member| observed.container(member.name()).running();
+        let (sidecars, others): (Vec<_>, Vec<_>) = (desired.members.iter())
+            .filter(|member| run(member).is_some())
+            .partition(|member| member.role == Role::Sidecar);
+        for member in if others.is_empty() { sidecars } else { others } {
+            if run(member).is_some_and(|run| run.stop.is_none()) {
+                self.push(Step::Supersede(member.name().into()));
+                self.stop(member.name(), self.now, desired.grace());
             }
         }
     }

@@ -16,6 +16,7 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use berth_daemon::{CALL_TIMEOUT, Change, fault};
 use berth_fault::{Code, Fault, OrFault};
+use berth_manifest::{Label, Taint};
 use berth_network::{IpNet, Ipv4Net, Namespace, Routing, Uplink};
 use futures::FutureExt;
 use futures::future::BoxFuture;
@@ -49,6 +50,10 @@ pub struct Membership {
     pub cluster_ranges: Vec<IpNet>,
     pub routing: Routing,
     pub kubelet_port: u16,
+    /// Given to the Node, unless it has them.
+    pub labels: Vec<Label>,
+    /// Given to the Node if this daemon creates it.
+    pub taints: Vec<Taint>,
     pub serving_certificate: Option<(PathBuf, PathBuf)>,
     /// Whose client certificates the kubelet API accepts. The kubeconfig's authority, if `None`.
     pub client_authority: Option<PathBuf>,
@@ -77,6 +82,8 @@ pub async fn serve(
         cluster_ranges,
         routing,
         kubelet_port,
+        labels,
+        taints,
         serving_certificate,
         client_authority,
         static_pods,
@@ -103,7 +110,7 @@ pub async fn serve(
         statics::keep_mirrors(&source, &tenant, source.statics.subscribe()),
         view::fill(&source),
         crate::network::serve(&tenant),
-        registration::maintain(&source, &tenant, pod_range, kubelet_port),
+        registration::maintain(&source, &tenant, pod_range, kubelet_port, &labels, &taints),
         server::serve_kubelet(listener, credentials, client.clone(), tenant.clone()),
     );
     Ok(never)

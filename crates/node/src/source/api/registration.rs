@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use berth_fault::{Code, Fault};
 use berth_image::Listed;
+use berth_manifest::{Label, Taint};
 use berth_network::Ipv4Net;
 use futures::StreamExt;
 use jiff::Timestamp;
@@ -12,8 +13,8 @@ use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Node, NodeCondition};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, Time};
-use kube::Api;
 use kube::api::{Patch, PatchParams, PostParams};
+use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -46,16 +47,24 @@ pub async fn maintain(
     tenant: &Tenant,
     fallback_range: Option<Ipv4Net>,
     kubelet_port: u16,
+    labels: &[Label],
+    taints: &[Taint],
 ) {
-    let registration =
-        Registration { source, tenant, nodes: Api::all(source.calls.client.clone()), kubelet_port };
+    let registration = Registration {
+        source,
+        tenant,
+        nodes: Api::all(source.calls.client.clone()),
+        kubelet_port,
+        labels,
+        taints,
+    };
     let (uid, uids) = watch::channel(None);
     let keep_status = async {
         let mut changes = source
             .calls
             .changes(registration.nodes.clone(), &format!("metadata.name={}", tenant.node.name));
         // The Node, once it is known whether there is one.
-        let (mut known, mut due) = (None, Instant::now());
+        let (mut known, mut due, mut labelled) = (None, Instant::now(), false);
         let (mut pressures, store) = (tenant.node.pressures.subscribe(), &tenant.node.images.store);
         let (mut image_check, mut images) =
             (tokio::time::interval(IMAGE_CHECK), store.last_change());
@@ -89,9 +98,17 @@ pub async fn maintain(
                     uid.send_if_modified(|uid| {
                         std::mem::replace(uid, node.metadata.uid.clone()) != *uid
                     });
-                    registration
-                        .update(node, fallback_range, overdue || due <= Instant::now())
-                        .await
+                    let overdue = overdue || due <= Instant::now();
+                    async {
+                        // Once, and before the node is Ready: a label may be taken off later.
+                        if !labelled {
+                            registration.label(node).await?;
+                            labelled = true;
+                            source.events.about_node(Event::normal("Starting", "Starting berth."));
+                        }
+                        registration.update(node, fallback_range, overdue).await
+                    }
+                    .await
                 }
             };
             match outcome {
@@ -126,6 +143,8 @@ struct Registration<'a> {
     tenant: &'a Tenant,
     nodes: Api<Node>,
     kubelet_port: u16,
+    labels: &'a [Label],
+    taints: &'a [Taint],
 }
 
 impl Registration<'_> {
@@ -140,23 +159,49 @@ impl Registration<'_> {
         }
     }
 
-    async fn create(&self) -> Result<(), Fault> {
-        let labels = BTreeMap::from([
+    fn labels(&self) -> BTreeMap<&str, &str> {
+        let mut labels = BTreeMap::from([
             ("kubernetes.io/hostname", self.name()),
             ("kubernetes.io/os", "linux"),
             ("kubernetes.io/arch", host::architecture()),
             ("beta.kubernetes.io/os", "linux"),
             ("beta.kubernetes.io/arch", host::architecture()),
         ]);
-        let node = json!({"metadata": {"name": self.name(), "labels": labels, "annotations": self.annotations()}, "status": self.status(&[])});
+        labels.extend(self.labels.iter().map(|Label { key, value }| (&**key, &**value)));
+        labels
+    }
+
+    /// Completes a Node that an administrator made, or an earlier daemon with other flags.
+    async fn label(&self, node: &Node) -> Result<(), Fault> {
+        let mut missing = self.labels();
+        missing.retain(|key, _| !node.labels().contains_key(*key));
+        if missing.is_empty() {
+            return Ok(());
+        }
+        let patch = Patch::Merge(json!({"metadata": {"labels": missing}}));
+        let params = PatchParams::default();
+        let patched = self.source.calls.make(self.nodes.patch(self.name(), &params, &patch)).await;
+        patched.map(drop).map_err(|error| fault("label the node", &error))
+    }
+
+    async fn create(&self) -> Result<(), Fault> {
+        let node = json!({
+            "metadata": {
+                "name": self.name(),
+                "labels": self.labels(),
+                "annotations": self.annotations(),
+            },
+            "spec": {"taints": self.taints},
+            "status": self.status(&[]),
+        });
         let node = serde_json::from_value(node)
             .map_err(|error| fault("register", &kube::Error::SerdeError(error)))?;
         match self.source.calls.make(self.nodes.create(&PostParams::default(), &node)).await {
-            Ok(_) => self.source.events.about_node(Event::normal("Starting", "Starting berth.")),
-            Err(error) if super::status_code(&error) == Some(409) => {}
-            Err(error) => return Err(fault("register the node", &error)),
+            Err(error) if super::status_code(&error) != Some(409) => {
+                Err(fault("register the node", &error))
+            }
+            _ => Ok(()),
         }
-        Ok(())
     }
 
     /// Reports the status if the Node shows another, or if `overdue`. True if it did.
