@@ -38,6 +38,7 @@ impl Context {
     }
 
     pub fn images(&self) -> Result<Store, Fault> {
+        berth_cluster::back_images(&self.state_dir);
         Store::open(&self.state_dir.join("images"))
     }
 
@@ -51,15 +52,19 @@ impl Context {
         id("SUDO_UID").zip(id("SUDO_GID")).filter(|_| rustix::process::geteuid().is_root())
     }
 
+    /// Under `sudo` it is the invoking user's.
+    pub fn home(&self) -> PathBuf {
+        let home = self.invoker().and_then(|(user, _)| home_of(user)).or_else(std::env::home_dir);
+        let home = home.unwrap_or_else(|| "/root".into());
+        std::path::absolute(&home).unwrap_or(home)
+    }
+
     /// Under `sudo` it is the invoking user's, since that is who ran `docker login`.
     pub fn docker_config(&self) -> PathBuf {
-        let home =
-            || self.invoker().and_then(|(user, _)| home_of(user)).or_else(std::env::home_dir);
         let folder = std::env::var_os("DOCKER_CONFIG")
             .filter(|folder| !folder.is_empty())
             .map(PathBuf::from);
-        let folder =
-            folder.unwrap_or_else(|| home().unwrap_or_else(|| "/root".into()).join(".docker"));
+        let folder = folder.unwrap_or_else(|| self.home().join(".docker"));
         std::path::absolute(&folder).unwrap_or(folder).join("config.json")
     }
 }

@@ -1,31 +1,20 @@
-//! A cluster's folder: where each part lives, and the records that describe it.
-//!
-//! ```text
-//! STATE/clusters/NAME/
-//!     cluster.json    what was asked for; the cluster exists while this does
-//!     kubeconfig      the administrator's
-//!     logs/  pki/  etcd/
-//!     run/            records of what a reboot ends
-//!     hosts/NODE/     what was written to a node's root filesystem
-//!     nodes/NODE/     the node daemon's own state
-//! ```
+//! A cluster, and the records of what is running.
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use berth_fault::{Code, Fault, OrFault};
 use berth_runtime::Cgroup;
 use berth_state::{Durability, ProcessId, Record};
-use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
-use crate::files::{self, OrCannot, bad_record};
+use crate::files::{self, FolderLock, OrCannot, bad_record};
 use crate::host::{Anchor, Host};
 use crate::name::{ClusterName, short_node_name};
-use crate::programs::Programs;
+use crate::spec::Spec;
 
 /// Others may pass through a cluster's folder to the kubeconfig, but not list it.
 pub(crate) const FOLDER_MODE: u32 = 0o711;
@@ -35,38 +24,6 @@ pub(crate) const FOLDER_MODE: u32 = 0o711;
 pub struct Cluster {
     state: PathBuf,
     name: ClusterName,
-}
-
-/// Everything needed to start the cluster again.
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Spec {
-    pub programs: Programs,
-    /// The port of the host's loopback address that leads to the API server.
-    pub api_port: u16,
-    pub pod_range: Ipv4Net,
-    pub service_range: Ipv4Net,
-    pub docker_config: PathBuf,
-    pub nodes: Vec<NodeSpec>,
-    /// Leaves out the default IngressClass and what serves it.
-    #[serde(default)]
-    pub no_ingress: bool,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct NodeSpec {
-    /// Gives the node its name and its address.
-    pub index: u8,
-}
-
-impl Record for Spec {
-    const VERSION: u32 = 1;
-    const DURABILITY: Durability = Durability::Durable;
-}
-
-impl Spec {
-    pub fn api_address(&self) -> SocketAddr {
-        (Ipv4Addr::LOCALHOST, self.api_port).into()
-    }
 }
 
 /// What the supervisor has built in this boot.
@@ -83,11 +40,20 @@ impl Record for Live {
     const DURABILITY: Durability = Durability::Volatile;
 }
 
+/// The latest process of one of the supervisor's programs.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Process(pub ProcessId);
+
+impl Record for Process {
+    const VERSION: u32 = 1;
+    const DURABILITY: Durability = Durability::Volatile;
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
     Starting,
     Running,
-    /// Its supervisor is gone, as after a reboot.
+    /// Its supervisor is gone, after a stop or a reboot.
     Stopped,
 }
 
@@ -145,23 +111,18 @@ impl Cluster {
         if self.exists() { Ok(self.kubeconfig_file()) } else { Err(self.not_found()) }
     }
 
+    /// Absent if the user's own folder of programs has none.
+    pub fn kubectl(&self) -> Option<PathBuf> {
+        self.spec().ok()?.programs.kubectl()
+    }
+
     /// Arranges for `command` to run as the host of `node`, named in full or as `node-0`.
     pub fn enter(&self, node: &str, command: &mut Command) -> Result<(), Fault> {
-        let indexes: Vec<u8> = self.spec()?.nodes.iter().map(|node| node.index).collect();
-        let is_it = |index: &u8| node == self.name.node(*index) || node == short_node_name(*index);
-        let Some(index) = indexes.iter().copied().find(is_it) else {
-            let names: Vec<_> = indexes.iter().map(|&index| self.name.node(index)).collect();
-            let summary = format!("cluster {} has no node {node:?}", self.name);
-            let fix = format!("name one of: {}", names.join(", "));
-            return Err(Fault::new(Code::ClusterNotFound, summary).fix(fix));
-        };
-        let node = self.name.node(index);
+        let node = self.name.node(self.find_node(&self.spec()?, node)?);
         let anchor = self.live().and_then(|mut live| live.hosts.remove(&node));
         let (Some(anchor), Some(cgroup)) = (anchor, Cgroup::load_live(&self.cgroup_record()))
         else {
-            let name = &self.name;
-            return Err(Fault::new(Code::ClusterNotFound, format!("{node} is not running"))
-                .fix(format!("berth cluster delete {name} && berth cluster create {name}")));
+            return Err(self.not_running(&node));
         };
         // In the cluster's cgroup, so that whatever the command leaves running ends with it.
         let leaf = cgroup.child("exec");
@@ -171,6 +132,34 @@ impl Cluster {
             .or_fault(Code::ClusterNotFound, || format!("cannot enter the namespaces of {node}"))?;
         host.hold(command);
         Ok(())
+    }
+
+    /// The number of `node`, named in full or as `node-0`.
+    pub(crate) fn find_node(&self, spec: &Spec, node: &str) -> Result<u8, Fault> {
+        let indexes = || spec.nodes.iter().map(|node| node.index);
+        let is_it = |index: &u8| node == self.name.node(*index) || node == short_node_name(*index);
+        indexes().find(is_it).ok_or_else(|| {
+            let names: Vec<_> = indexes().map(|index| self.name.node(index)).collect();
+            Fault::new(Code::ClusterNotFound, format!("cluster {} has no node {node:?}", self.name))
+                .fix(format!("name one of: {}", names.join(", ")))
+        })
+    }
+
+    /// Keeps other commands from changing a cluster that exists.
+    pub(crate) fn lock(&self) -> Result<(FolderLock, Spec), Fault> {
+        self.spec()?;
+        let lock = FolderLock::try_take(&self.folder(), FOLDER_MODE)?.ok_or_else(|| {
+            let summary = format!("another berth command is changing {}", self.name);
+            Fault::new(Code::ObjectConflict, summary).fix("wait for it to end")
+        })?;
+        Ok((lock, self.spec()?))
+    }
+
+    /// The state folder's other clusters. A stopped one keeps its ports and range by its record.
+    pub(crate) fn neighbours(&self) -> Vec<(ClusterName, Spec)> {
+        let others = Self::list(&self.state).into_iter().flatten();
+        let others = others.filter(|other| other.name != self.name);
+        others.filter_map(|other| Some((other.name.clone(), other.spec().ok()?))).collect()
     }
 
     pub(crate) fn spec(&self) -> Result<Spec, Fault> {
@@ -183,67 +172,19 @@ impl Cluster {
         Live::load_live(&self.live_record()).filter(|live| crate::supervisor::runs(live.supervisor))
     }
 
-    fn not_found(&self) -> Fault {
+    pub(crate) fn not_running(&self, what: &str) -> Fault {
+        Fault::new(Code::ClusterNotFound, format!("{what} is not running"))
+            .fix(format!("berth cluster start {}", self.name))
+    }
+
+    pub(crate) fn not_found(&self) -> Fault {
         Fault::new(Code::ClusterNotFound, format!("there is no cluster named {}", self.name))
             .evidence(format!("{} does not exist", self.spec_record().display()))
             .fix(format!("berth cluster create {}", self.name))
     }
 
-    /// Stands for this cluster in the names of cgroups, links and firewall tables.
-    pub(crate) fn tag(&self) -> String {
-        berth_state::host_tag(&self.folder())
-    }
-
-    pub(crate) fn cgroup_name(&self) -> String {
-        format!("berth-{}", self.tag())
-    }
-
     pub(crate) fn state(&self) -> &Path {
         &self.state
-    }
-
-    pub(crate) fn clusters_folder(&self) -> PathBuf {
-        self.state.join("clusters")
-    }
-
-    pub(crate) fn folder(&self) -> PathBuf {
-        self.clusters_folder().join(self.name.as_str())
-    }
-
-    pub(crate) fn spec_record(&self) -> PathBuf {
-        self.folder().join("cluster.json")
-    }
-
-    pub(crate) fn kubeconfig_file(&self) -> PathBuf {
-        self.folder().join("kubeconfig")
-    }
-
-    pub(crate) fn logs_folder(&self) -> PathBuf {
-        self.folder().join("logs")
-    }
-
-    pub(crate) fn pki_folder(&self) -> PathBuf {
-        self.folder().join("pki")
-    }
-
-    pub(crate) fn run_folder(&self) -> PathBuf {
-        self.folder().join("run")
-    }
-
-    pub(crate) fn live_record(&self) -> PathBuf {
-        self.run_folder().join("live.json")
-    }
-
-    pub(crate) fn cgroup_record(&self) -> PathBuf {
-        self.run_folder().join("cgroup.json")
-    }
-
-    pub(crate) fn hosts_folder(&self) -> PathBuf {
-        self.folder().join("hosts")
-    }
-
-    pub(crate) fn nodes_folder(&self) -> PathBuf {
-        self.folder().join("nodes")
     }
 }
 

@@ -1,44 +1,34 @@
 //! Creating a cluster: check, write what lasts, start the supervisor, and undo it all on failure.
 
-use std::net::{Ipv4Addr, TcpListener};
 use std::path::PathBuf;
 use std::pin::pin;
 use std::process::Command;
 
-use berth_fault::{Code, Fault, OrFault};
+use berth_fault::{Code, Fault};
 use berth_state::{Durability, Record};
-use ipnet::Ipv4Net;
 
-use crate::cluster::{Cluster, FOLDER_MODE, NodeSpec, Spec};
+use crate::cluster::{Cluster, FOLDER_MODE};
 use crate::delete::ReleaseLeases;
-use crate::files::{self, FolderLock, OrCannot, PRIVATE, PUBLIC, bad_record};
+use crate::files::{self, FolderLock, OrCannot, Owner, PRIVATE, PUBLIC, bad_record};
 use crate::pki::{Identity, Pki};
-use crate::programs::{Programs, Source};
-use crate::supervisor::Launch;
-use crate::{Progress, host};
-
-const POD_RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 244, 0, 0), 16);
-const SERVICE_RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 96, 0, 0), 16);
+use crate::programs::Source;
+use crate::ranges::{self, HostNetworks};
+use crate::settings::Settings;
+use crate::spec::{NodeSpec, Spec};
+use crate::{Interrupt, Progress, host, merge};
 
 pub struct CreateOptions<'a> {
+    pub settings: Settings,
     pub programs: Source,
-    pub nodes: u8,
-    pub no_ingress: bool,
     /// The Docker config that the nodes read for each pull.
     pub docker_config: PathBuf,
-    /// The uid and gid that get the kubeconfig, if not root.
-    pub owner: Option<(u32, u32)>,
+    /// Who gets the kubeconfig.
+    pub owner: Owner,
+    /// A kubeconfig of the user's, to which the cluster is added.
+    pub merge_into: Option<PathBuf>,
     /// A command whose process calls [`Cluster::supervise`] on this cluster.
     pub supervisor: Command,
     pub release_leases: ReleaseLeases<'a>,
-}
-
-/// What a user needs to talk to a new cluster.
-#[derive(Debug)]
-pub struct Created {
-    pub kubeconfig: PathBuf,
-    /// Absent if the user's own folder of programs has none.
-    pub kubectl: Option<PathBuf>,
 }
 
 impl Cluster {
@@ -49,83 +39,63 @@ impl Cluster {
         &self,
         options: CreateOptions<'_>,
         progress: &dyn Fn(Progress),
-        interrupt: impl Future<Output = ()>,
-    ) -> Result<Created, Fault> {
-        let mut interrupted = pin!(async {
-            interrupt.await;
-            Fault::new(
-                Code::ClusterStartFailed,
-                format!("interrupted while creating {}", self.name()),
-            )
-        });
+        interrupt: impl Interrupt,
+    ) -> Result<(), Fault> {
+        let CreateOptions { settings, docker_config, owner, merge_into, .. } = options;
+        let mut interrupted = pin!(self.interrupted(interrupt, "creating"));
         self.refuse_if_exists()?;
-        host::check_overlay(self.state())?;
+        host::check(self.state())?;
+        let networks = HostNetworks::read().await?;
+        let (pod_range, service_range) =
+            ranges::choose(settings.pod_range, settings.service_range, &networks)?;
+        let (api_port, listener) = self.reserve_ports(&settings.ports)?;
+        merge_into.as_deref().map(merge::check).transpose()?;
         let programs = tokio::select! {
             programs = options.programs.obtain(progress) => programs?,
             fault = &mut interrupted => return Err(fault),
         };
-        let created = Created { kubeconfig: self.kubeconfig_file(), kubectl: programs.kubectl() };
+        let nodes = (0..).zip(settings.nodes).map(|(index, settings)| NodeSpec { index, settings });
+        let spec = Spec {
+            programs,
+            api_port,
+            pod_range,
+            service_range,
+            lan_range: None,
+            docker_config: std::path::absolute(&docker_config).or_cannot("find", &docker_config)?,
+            nodes: nodes.collect(),
+            later_nodes: settings.later_nodes,
+            ports: settings.ports,
+            routing: settings.routing,
+            no_ingress: settings.no_ingress,
+            arguments: settings.arguments,
+        };
 
         files::make_folder(&self.clusters_folder(), PUBLIC)?;
         let lock = FolderLock::try_take(&self.folder(), FOLDER_MODE)?;
         let _lock = lock.ok_or_else(|| self.already_exists())?;
         self.refuse_if_exists()?;
 
-        let release_leases = options.release_leases;
         let start = async {
             progress(Progress::Phase("Making certificates".into()));
-            let listener = self.write(programs, &options)?;
-            let mut launch = Launch::spawn(self, options.supervisor, listener)?;
-            let outcome = tokio::select! {
-                outcome = launch.follow(progress) => outcome,
-                fault = &mut interrupted => Err(fault),
-            };
-            if outcome.is_err() {
-                launch.abort().await;
-            }
-            outcome
+            self.write(&spec, owner)?;
+            self.launch(options.supervisor, listener, progress, interrupted).await?;
+            merge_into.map_or(Ok(()), |path| self.merge_kubeconfig(&path, owner))
         };
-        let Err(mut fault) = start.await else { return Ok(created) };
-        fault
-            .fix
-            .get_or_insert_with(|| format!("read the logs in {}", self.logs_folder().display()));
-        Err(match self.dismantle(release_leases).await {
-            Ok(()) => fault,
-            Err(left) => fault.evidence(format!("cleaning up failed too: {left}")),
-        })
+        let Err(fault) = start.await else { return Ok(()) };
+        Err(fault_after(fault, self.dismantle(options.release_leases, progress).await))
     }
 
-    /// Writes what outlives a reboot. Returns the API's socket, so that no one else takes its port.
-    fn write(&self, programs: Programs, options: &CreateOptions) -> Result<TcpListener, Fault> {
-        let CreateOptions { docker_config, owner, .. } = options;
+    /// Writes what outlives a reboot.
+    fn write(&self, spec: &Spec, owner: Owner) -> Result<(), Fault> {
         // An earlier, failed attempt's logs would be quoted as this one's.
         files::remove(&self.logs_folder())?;
         files::make_folder(&self.logs_folder(), PRIVATE)?;
-        let (address, listener) = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))
-            .and_then(|listener| Ok((listener.local_addr()?, listener)))
-            .or_fault(Code::ClusterStartFailed, || "cannot listen on 127.0.0.1")?;
-
         let pki = Pki::create(&self.pki_folder())?;
-        let admin =
-            pki.kubeconfig(self.name(), address, &Identity::administrator("berth-admin"))?;
-        let kubeconfig = self.kubeconfig_file();
-        files::write_secret(&kubeconfig, &admin, Durability::Durable)?;
-        if let Some((uid, gid)) = *owner {
-            std::os::unix::fs::chown(&kubeconfig, Some(uid), Some(gid))
-                .or_cannot("change the owner of", &kubeconfig)?;
-        }
-
-        let spec = Spec {
-            programs,
-            api_port: address.port(),
-            pod_range: POD_RANGE,
-            service_range: SERVICE_RANGE,
-            docker_config: std::path::absolute(docker_config).or_cannot("find", docker_config)?,
-            nodes: (0..options.nodes).map(|index| NodeSpec { index }).collect(),
-            no_ingress: options.no_ingress,
-        };
-        spec.save(&self.spec_record()).map_err(bad_record)?;
-        Ok(listener)
+        let identity = Identity::administrator("berth-admin");
+        let admin = pki.kubeconfig(self.name(), spec.api_address(), &identity)?;
+        files::write_secret(&self.kubeconfig_file(), &admin, Durability::Durable)?;
+        files::give(&self.kubeconfig_file(), owner)?;
+        spec.save(&self.spec_record()).map_err(bad_record)
     }
 
     fn refuse_if_exists(&self) -> Result<(), Fault> {
@@ -136,5 +106,13 @@ impl Cluster {
         let name = self.name();
         Fault::new(Code::ClusterExists, format!("a cluster named {name} already exists"))
             .fix(format!("choose another name, or run: berth cluster delete {name}"))
+    }
+}
+
+/// `fault`, and how the attempt to undo what led to it went.
+pub(crate) fn fault_after(fault: Fault, undoing: Result<(), Fault>) -> Fault {
+    match undoing {
+        Ok(()) => fault,
+        Err(left) => fault.evidence(format!("cleaning up failed too: {left}")),
     }
 }

@@ -10,24 +10,37 @@ use berth_runtime::Cgroup;
 use berth_state::{Record, host_tag};
 use rustix::process::Signal;
 
+use crate::Progress;
 use crate::cluster::{Cluster, FOLDER_MODE};
 use crate::files::{self, FolderLock, PUBLIC};
-use crate::host::Host;
+use crate::host::{self, Host};
 
 /// Releases the image store's leases whose holders' names start with the given prefix.
 pub type ReleaseLeases<'a> = &'a dyn Fn(&str) -> Result<(), Fault>;
 
 impl Cluster {
     /// Removes every process, mount, link, rule, cgroup and file of the cluster. Can be repeated.
-    pub async fn delete(&self, release_leases: ReleaseLeases<'_>) -> Result<(), Fault> {
+    pub async fn delete(
+        &self,
+        release_leases: ReleaseLeases<'_>,
+        progress: &dyn Fn(Progress),
+    ) -> Result<(), Fault> {
         files::make_folder(&self.clusters_folder(), PUBLIC)?;
         let _lock = FolderLock::take(&self.folder(), FOLDER_MODE).await?;
-        self.dismantle(release_leases).await?;
+        self.dismantle(release_leases, progress).await?;
         files::remove(&self.folder())
     }
 
     /// Removes all but the logs. After a failure the cluster stays listed, for another try.
-    pub(crate) async fn dismantle(&self, release_leases: ReleaseLeases<'_>) -> Result<(), Fault> {
+    pub(crate) async fn dismantle(
+        &self,
+        release_leases: ReleaseLeases<'_>,
+        progress: &dyn Fn(Progress),
+    ) -> Result<(), Fault> {
+        // A file of the user's must not keep a cluster from being deleted.
+        if let Err(fault) = self.unmerge_kubeconfig() {
+            progress(Progress::Warning(format!("the cluster is still in a kubeconfig: {fault}")));
+        }
         let ended = self.end_processes();
         let mut steps = vec![self.remove_network().await];
         // A process that survived may still be using its files and images.
@@ -35,6 +48,7 @@ impl Cluster {
             for node in files::names_in(&self.nodes_folder())? {
                 steps.push(release_leases(&host_tag(&self.nodes_folder().join(node))));
             }
+            steps.push(host::release_overlays(&self.hosts_folder()));
             let kept = [self.spec_record(), self.logs_folder()];
             let names = files::names_in(&self.folder())?;
             let paths = names.iter().map(|name| self.folder().join(name));
@@ -48,16 +62,20 @@ impl Cluster {
         }
     }
 
+    /// The supervisor goes first, or it would restart the others.
+    ///
+    /// Whoever leaves a mount namespace last waits while its overlays sync their whole backing
+    /// filesystem. Let that be the holder of the result, rather than a process that has a deadline.
+    pub(crate) fn end_supervisor(&self) -> Vec<Host> {
+        let Some(live) = self.live() else { return Vec::new() };
+        let hosts = live.hosts.into_values().flat_map(Host::open).collect();
+        live.supervisor.signal(Signal::KILL);
+        hosts
+    }
+
     /// The nodes' mounts and links are in namespaces that end with these processes.
-    fn end_processes(&self) -> Result<(), Fault> {
-        // Whoever leaves a mount namespace last waits while its overlays sync their whole backing
-        // filesystem. Let that be this process, rather than one whose exit has a deadline.
-        let mut hosts = Vec::new();
-        if let Some(live) = self.live() {
-            hosts.extend(live.hosts.into_values().flat_map(Host::open));
-            // First, or it would restart the others.
-            live.supervisor.signal(Signal::KILL);
-        }
+    pub(crate) fn end_processes(&self) -> Result<(), Fault> {
+        let hosts = self.end_supervisor();
         let ended = match Cgroup::load_live(&self.cgroup_record()) {
             Some(cgroup) => cgroup.destroy(),
             None => destroy_cgroups_named(&self.cgroup_name()),
@@ -68,7 +86,7 @@ impl Cluster {
         })
     }
 
-    async fn remove_network(&self) -> Result<(), Fault> {
+    pub(crate) async fn remove_network(&self) -> Result<(), Fault> {
         Lan::remove(&Namespace::current()?, &self.tag()).await
     }
 }

@@ -19,7 +19,7 @@ pub fn make_folder(path: &Path, mode: u32) -> Result<(), Fault> {
     if path.is_dir() {
         return Ok(());
     }
-    if let Some(parent) = path.parent() {
+    if let Some(parent) = path.parent().filter(|parent| !parent.as_os_str().is_empty()) {
         make_folder(parent, mode)?;
     }
     match DirBuilder::new().mode(mode).create(path) {
@@ -27,6 +27,24 @@ pub fn make_folder(path: &Path, mode: u32) -> Result<(), Fault> {
         made => made.and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode))),
     }
     .or_cannot("create", path)
+}
+
+/// The uid and gid of the user behind `sudo`, if there is one.
+pub type Owner = Option<(u32, u32)>;
+
+pub fn give(path: &Path, owner: Owner) -> Result<(), Fault> {
+    let Some((uid, gid)) = owner else { return Ok(()) };
+    std::os::unix::fs::lchown(path, Some(uid), Some(gid)).or_cannot("change the owner of", path)
+}
+
+/// Makes `path` and any missing parent for `owner`. A folder that exists stays as it is.
+pub fn make_folder_for(path: &Path, owner: Owner) -> Result<(), Fault> {
+    let is_missing = |folder: &&Path| !folder.as_os_str().is_empty() && !folder.is_dir();
+    let missing: Vec<_> = path.ancestors().take_while(is_missing).collect();
+    missing.into_iter().rev().try_for_each(|folder| {
+        make_folder(folder, PUBLIC)?;
+        give(folder, owner)
+    })
 }
 
 /// Replaces `path` with a file that only its owner may read.

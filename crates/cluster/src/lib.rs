@@ -2,16 +2,28 @@
 //!
 //! [`Cluster::create`] writes what lasts (certificate authorities and a record) and starts one
 //! [supervisor](Cluster::supervise), which builds all that a reboot ends: cgroups, the network, the
-//! nodes' namespaces and the processes. [`Cluster::delete`] needs the help of none of them.
+//! nodes' namespaces and the processes. [`Cluster::start`] starts another on what has lasted.
+//! [`Cluster::stop`] and [`Cluster::delete`] need the help of none of them.
 
+mod api;
 mod cluster;
 mod create;
 mod delete;
+mod drain;
+mod export;
 mod files;
 mod host;
+mod layout;
+mod merge;
 mod name;
 mod pki;
+mod power;
 mod programs;
+mod ranges;
+mod resize;
+mod settings;
+mod sockets;
+mod spec;
 mod supervisor;
 mod sys;
 
@@ -21,10 +33,14 @@ use berth_fault::{Code, Fault};
 use serde::{Deserialize, Serialize};
 
 pub use cluster::{Cluster, State, Summary};
-pub use create::{CreateOptions, Created};
+pub use create::CreateOptions;
 pub use delete::ReleaseLeases;
+pub use host::back_images;
 pub use name::ClusterName;
+pub use power::STOP_GRACE;
 pub use programs::{Cache, Programs, Source};
+pub use ranges::RangeKind;
+pub use settings::{Argument, MOST_NODES, NodeSettings, Port, Scoped, Settings, Volume};
 
 /// What berth's nodes need in any cluster, as YAML.
 pub const MANIFESTS: &str = include_str!("manifests.yaml");
@@ -42,4 +58,11 @@ pub enum Progress {
     Phase(String),
     /// The current phase has transferred `done` of `total` bytes.
     Bytes { done: u64, total: u64 },
+    /// Something that the user should know, and that stops nothing.
+    Warning(String),
 }
+
+/// Completes when an operation should be given up, with the reason, such as "interrupted".
+pub trait Interrupt: Future<Output = String> {}
+
+impl<F: Future<Output = String>> Interrupt for F {}

@@ -125,6 +125,10 @@ catalogue! {
     ClusterExists,
     /// No cluster or node has that name.
     ClusterNotFound,
+    /// A node's pods could not all be evicted.
+    NodeNotDrained,
+    /// A kubeconfig cannot be edited without losing some of it.
+    KubeconfigUnusable,
 
     // Load balancers and Ingresses
     /// Another LoadBalancer Service, or the kubelet API, has that port on the nodes.

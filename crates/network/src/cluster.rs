@@ -27,7 +27,8 @@ pub struct Peer {
 }
 
 /// How a node wants other nodes' pods reached.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Routing {
     /// Directly on the same link, and otherwise by VXLAN.
     #[default]

@@ -29,7 +29,5 @@ pub use egress::{Uplink, default_address};
 pub use ipnet::{IpNet, Ipv4Net};
 pub use lan::Lan;
 pub use namespace::Namespace;
-pub use ranges::{RangeChoice, claim_range, overlap, routed_ranges};
-pub use ranges::{claim_range, reclaim_range};
 pub use ranges::{RangeChoice, claim_range, overlap, reclaim_range, routed_ranges};
 pub use vpc::Vpc;

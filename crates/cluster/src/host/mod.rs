@@ -4,6 +4,7 @@
 //! node daemon restarts, and gives them a path under `/proc` that needs no mount on the real host.
 
 mod mounts;
+mod needs;
 mod overlay;
 mod root;
 
@@ -13,13 +14,15 @@ use std::net::Ipv4Addr;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::mpsc;
 
 use berth_fault::{Code, Fault, OrFault};
 use berth_network::Namespace;
 use serde::{Deserialize, Serialize};
 
+use crate::settings::Volume;
 use crate::sys;
-pub use overlay::check_overlay;
+pub use needs::{back_images, back_overlays, check, release_overlays};
 pub use root::BERTH_FOLDER;
 
 /// What makes one node's host differ from the real one.
@@ -31,6 +34,9 @@ pub struct HostSpec {
     pub storage: PathBuf,
     /// Shared with the real host, at the same path.
     pub state: PathBuf,
+    /// The node daemon's own, in the state folder.
+    pub node_folder: PathBuf,
+    pub volumes: Vec<Volume>,
     /// The folder of berth's executable, shown at [`BERTH_FOLDER`].
     pub berth_folder: PathBuf,
 }
@@ -42,22 +48,28 @@ pub struct Anchor {
     thread: i32,
 }
 
-impl Anchor {
-    /// Builds a host around `network`. It lasts as long as this process.
+/// Keeps an anchor in its host. The host ends when this and its last process have gone.
+#[derive(Debug)]
+pub struct Mooring {
+    pub anchor: Anchor,
+    _line: mpsc::Sender<()>,
+}
+
+impl Mooring {
+    /// Builds a host around `network`.
     pub async fn create(spec: HostSpec, network: Namespace) -> Result<Self, Fault> {
         let (built, outcome) = tokio::sync::oneshot::channel();
+        let (line, cast_off) = mpsc::channel();
         std::thread::spawn(move || {
-            let anchor = Self::settle(&spec, &network);
-            let stay = anchor.is_ok();
-            if built.send(anchor).is_ok() && stay {
-                loop {
-                    std::thread::park();
-                }
-            }
+            _ = built.send(Anchor::settle(&spec, &network));
+            _ = cast_off.recv();
         });
-        outcome.await.expect("building a host does not panic")
+        let anchor = outcome.await.expect("building a host does not panic")?;
+        Ok(Self { anchor, _line: line })
     }
+}
 
+impl Anchor {
     fn settle(spec: &HostSpec, network: &Namespace) -> Result<Self, Fault> {
         (network.enter().and_then(|()| sys::unshare_mounts_and_hostname()))
             .and_then(|()| Ok(rustix::system::sethostname(spec.name.as_bytes())?))

@@ -6,24 +6,11 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use berth_fault::{Code, Fault, OrFault};
+use berth_fault::{Code, Fault};
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsconfig_set_string, fsmount,
     fsopen,
 };
-
-const OVERLAYFS_SUPER_MAGIC: rustix::fs::FsWord = 0x794c_7630;
-
-/// Finds, before anything is changed, the usual reasons why a node's root could not be mounted.
-pub fn check_overlay(state: &Path) -> Result<(), Fault> {
-    fsopen("overlay", FsOpenFlags::FSOPEN_CLOEXEC)
-        .or_fault(Code::KernelFeatureMissing, || "cannot use the overlay filesystem")
-        .map_err(|fault| fault.fix("run `modprobe overlay`; in a container, run it privileged"))?;
-    if rustix::fs::statfs(state).is_ok_and(|found| found.f_type == OVERLAYFS_SUPER_MAGIC) {
-        return Err(unsupported(state).evidence("it is on an overlay itself"));
-    }
-    Ok(())
-}
 
 pub(super) fn unsupported(folder: &Path) -> Fault {
     let summary = format!("{} cannot hold a node's root filesystem", folder.display());

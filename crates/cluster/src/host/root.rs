@@ -3,6 +3,7 @@
 //! Every part is first opened as a detached mount, then the root is switched, and only then are the
 //! parts attached. So a symlink on the way to a mount point can never lead back to the real host.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::io;
 use std::os::fd::OwnedFd;
@@ -10,13 +11,14 @@ use std::path::{Path, PathBuf};
 
 use berth_fault::{Code, Fault};
 use berth_state::host_tag;
-use rustix::fs::{CWD, StatVfsMountFlags};
+use rustix::fs::{CWD, FileType, StatVfsMountFlags};
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags,
     OpenTreeFlags, UnmountFlags, fsconfig_create, fsconfig_set_string, fsmount, fsopen,
     mount_change, mount_remount, move_mount, open_tree, unmount,
 };
 
+use super::needs::is_on_overlay;
 use super::overlay::{overlay, unsupported};
 use super::{HostSpec, mounts};
 
@@ -40,20 +42,31 @@ pub fn switch(spec: &HostSpec) -> Result<(), Fault> {
 
     let root = overlay(top, &spec.storage.join("root"))
         .map_err(|error| unsupported(&spec.storage).caused_by(&error))?;
-    let mut parts = Vec::new();
-    for (point, part) in plan(spec).map_err(|error| failed("listing the mounts of", top, error))? {
-        let mount = part.open(&point).map_err(|error| failed("preparing", &point, error))?;
-        parts.push((point, mount));
-    }
+    let open = |parts: Vec<(PathBuf, Part)>| {
+        let open = |(point, part): (PathBuf, Part)| match part.open(&point) {
+            Ok(mount) => Ok((point, mount)),
+            Err(error) => Err(failed("preparing", part.source().unwrap_or(&point), error)),
+        };
+        parts.into_iter().map(open).collect::<Result<Vec<_>, _>>()
+    };
+    let attach = |parts: Vec<(PathBuf, Detached)>| {
+        parts.into_iter().try_for_each(|(point, mount)| {
+            mount.attach(&point).map_err(|error| failed("mounting", &point, error))
+        })
+    };
+    let planning = |error| failed("planning the mounts of", top, error);
+    let points = mounts::points(&fs::read("/proc/thread-self/mountinfo").map_err(planning)?);
+    let own = open(own_parts(spec, &points).map_err(planning)?)?;
+    let shared = open(shared_parts(spec, &points).map_err(planning)?)?;
     let files = files(spec);
 
     pivot(&root, &spec.storage).map_err(|error| failed("switching", top, error))?;
-    for (point, mount) in parts {
-        mount.attach(&point).map_err(|error| failed("mounting", &point, error))?;
-    }
+    attach(own)?;
+    // Before any volume is there, through which they could reach the real host's /etc.
     for (path, contents) in files {
         replace(path, &contents).map_err(|error| failed("writing", path, error))?;
     }
+    attach(shared)?;
     // As under systemd, for volumes that propagate. The peer groups are new, so none is the host's.
     propagate(MountPropagationFlags::SHARED).map_err(|error| failed("sharing", top, error))
 }
@@ -72,14 +85,13 @@ enum Part {
     Sysfs,
 }
 
-/// The parts of the root, in the order of mounting.
-fn plan(spec: &HostSpec) -> io::Result<Vec<(PathBuf, Part)>> {
-    let points = mounts::points(&fs::read("/proc/thread-self/mountinfo")?);
+/// The parts that make the node a machine of its own, in the order of mounting.
+fn own_parts(spec: &HostSpec, points: &BTreeSet<PathBuf>) -> io::Result<Vec<(PathBuf, Part)>> {
     let is_own = |point: &Path| {
         point.starts_with(&spec.state) || OWN_FOLDERS.iter().any(|own| point.starts_with(own))
     };
     let mut parts = Vec::new();
-    for point in &points {
+    for point in points {
         if mounts::is_system(point) && !is_own(point) && point.is_dir() {
             parts.push((point.clone(), Part::Overlay(spec.storage.join(host_tag(point)))));
         }
@@ -96,12 +108,36 @@ fn plan(spec: &HostSpec) -> io::Result<Vec<(PathBuf, Part)>> {
         ("/dev".into(), Part::Tree),
         ("/dev/shm".into(), Part::Memory("1777")),
         ("/run".into(), Part::Memory("755")),
-        (spec.state.clone(), Part::Bind(spec.state.clone())),
         (BERTH_FOLDER.into(), Part::ReadOnly(spec.berth_folder.clone())),
     ]);
+    Ok(parts)
+}
+
+/// The parts through which a write reaches the real host, in the order of mounting.
+fn shared_parts(spec: &HostSpec, points: &BTreeSet<PathBuf>) -> io::Result<Vec<(PathBuf, Part)>> {
+    let mut parts = Vec::new();
+    for volume in &spec.volumes {
+        // Each mount by itself, since making one read-only leaves those beneath it writable.
+        let part = if volume.read_only { Part::ReadOnly } else { Part::Bind };
+        parts.push((volume.node.clone(), part(volume.host.clone())));
+        for point in points.iter().filter(|&point| *point != volume.host && point.exists()) {
+            if let Ok(within) = point.strip_prefix(&volume.host) {
+                parts.push((volume.node.join(within), part(point.clone())));
+            }
+        }
+    }
+    parts.sort_by(|(one, _), (other, _)| one.cmp(other));
+
     // A disk given to the images, say. Deeper mounts belong to the pods of `berth run`.
-    let disks = points.into_iter().filter(|point| point.parent() == Some(&spec.state));
-    parts.extend(disks.map(|point| (point.clone(), Part::Bind(point))));
+    let disks = points.iter().filter(|point| point.parent() == Some(&spec.state));
+    let state = std::iter::once(&spec.state).chain(disks);
+    parts.extend(state.map(|point| (point.clone(), Part::Bind(point.clone()))));
+    // It holds the containers' upper layers.
+    if is_on_overlay(&spec.node_folder) {
+        let storage = spec.storage.join("runtime");
+        fs::create_dir_all(&storage)?;
+        parts.push((spec.node_folder.join("runtime"), Part::Bind(storage)));
+    }
     Ok(parts)
 }
 
@@ -112,6 +148,13 @@ struct Detached {
 }
 
 impl Part {
+    fn source(&self) -> Option<&Path> {
+        match self {
+            Self::Bind(source) | Self::ReadOnly(source) => Some(source),
+            _ => None,
+        }
+    }
+
     fn open(&self, point: &Path) -> io::Result<Detached> {
         let clone = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
         let (mount, read_only) = match self {
@@ -135,7 +178,11 @@ impl Part {
 
 impl Detached {
     fn attach(self, point: &Path) -> io::Result<()> {
-        fs::create_dir_all(point)?;
+        if FileType::from_raw_mode(rustix::fs::fstat(&self.mount)?.st_mode).is_dir() {
+            fs::create_dir_all(point)?;
+        } else if !point.exists() {
+            replace(point, b"")?;
+        }
         attach(&self.mount, point)?;
         if self.read_only {
             mount_remount(point, MountFlags::BIND | MountFlags::RDONLY, "")?;

@@ -17,6 +17,7 @@ pub(crate) const ETCD: &str = "etcd";
 pub(crate) const API_SERVER: &str = "kube-apiserver";
 pub(crate) const CONTROLLER_MANAGER: &str = "kube-controller-manager";
 pub(crate) const SCHEDULER: &str = "kube-scheduler";
+pub(crate) const CONTROL_PLANE: [&str; 4] = [ETCD, API_SERVER, CONTROLLER_MANAGER, SCHEDULER];
 const KUBECTL: &str = "kubectl";
 
 /// Where to get the programs.
@@ -47,16 +48,23 @@ impl Programs {
         let given = std::path::absolute(given).unwrap_or_else(|_| given.into());
         let bin = given.join("bin");
         let folder = if bin.is_dir() && !is_program(&given.join(API_SERVER)) { bin } else { given };
-        let missing: Vec<_> = [ETCD, API_SERVER, CONTROLLER_MANAGER, SCHEDULER]
-            .into_iter()
-            .filter(|name| !is_program(&folder.join(name)))
-            .collect();
+        let programs = Self { folder };
+        programs.check().map_err(|fault| {
+            fault.fix("add them, or unset BERTH_CONTROL_PLANE_DIR to have berth download them")
+        })?;
+        Ok(programs)
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Fault> {
+        let Self { folder } = self;
+        let missing: Vec<_> =
+            CONTROL_PLANE.into_iter().filter(|name| !is_program(&folder.join(name))).collect();
         if missing.is_empty() {
-            return Ok(Self { folder });
+            return Ok(());
         }
         Err(Fault::new(Code::ControlPlaneMissing, "the control plane's folder lacks programs")
             .evidence(format!("{} has no executable {}", folder.display(), missing.join(", ")))
-            .fix("add them, or unset BERTH_CONTROL_PLANE_DIR to have berth download them"))
+            .fix("put them back; `berth cluster download` refills a cache"))
     }
 
     pub fn folder(&self) -> &Path {

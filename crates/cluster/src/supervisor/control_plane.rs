@@ -10,10 +10,12 @@ use std::process::Command;
 use berth_fault::{Code, Fault, OrFault};
 use berth_state::Durability;
 
+use super::services::Services;
 use super::{API_PORT, Supervisor};
 use crate::files::{self, PRIVATE};
 use crate::pki::{Authority, Identity};
 use crate::programs::{API_SERVER, CONTROLLER_MANAGER, ETCD, SCHEDULER};
+use crate::ranges::NODE_PREFIX_LEN;
 use crate::sys;
 
 /// On the loopback of the cluster's own namespace, which no node or pod shares.
@@ -57,6 +59,18 @@ impl Supervisor<'_> {
         let text = self.pki.kubeconfig(self.cluster.name(), self.api_address(), identity)?;
         let path = self.pki.path(&format!("{stem}.kubeconfig"));
         files::write_secret(&path, &text, Durability::Volatile)
+    }
+
+    /// The user's arguments come last, where they override ours.
+    pub(super) fn start_program(
+        &self,
+        services: &mut Services,
+        name: &str,
+        mut command: Command,
+    ) -> Result<(), Fault> {
+        let theirs = self.spec.arguments.iter().filter(|argument| argument.program == name);
+        command.args(theirs.map(|argument| &argument.flag));
+        services.start(name, command)
     }
 
     pub(super) fn etcd(&self) -> Result<Command, Fault> {
@@ -116,7 +130,7 @@ impl Supervisor<'_> {
             "--kubelet-certificate-authority=pki/ca.crt",
             "--kubelet-client-certificate=pki/kubelet-client.crt",
             "--kubelet-client-key=pki/kubelet-client.key",
-            // Webhooks and aggregated APIs: this namespace has routes to pods, but not to Services.
+            // Webhooks and aggregated APIs: straight to a pod, with no other node on the way.
             "--enable-aggregator-routing",
             "--proxy-client-cert-file=pki/front-proxy.crt",
             "--proxy-client-key-file=pki/front-proxy.key",
@@ -142,7 +156,7 @@ impl Supervisor<'_> {
             "--cluster-signing-cert-file=pki/ca.crt",
             "--cluster-signing-key-file=pki/ca.key",
             "--allocate-node-cidrs",
-            "--node-cidr-mask-size=24",
+            &format!("--node-cidr-mask-size={NODE_PREFIX_LEN}"),
             &format!("--cluster-cidr={}", self.spec.pod_range),
             &format!("--service-cluster-ip-range={}", self.spec.service_range),
             // etcd 3.4 cannot serve streaming lists, so each one would fail and be repeated.

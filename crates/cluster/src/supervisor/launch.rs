@@ -33,7 +33,7 @@ impl Report {
 pub fn inherited_listener() -> Result<TcpListener, Fault> {
     let listener = io::stdin().as_fd().try_clone_to_owned().map(TcpListener::from);
     (listener.and_then(|listener| listener.local_addr().map(|_| listener)))
-        .or_fault(Code::ClusterStartFailed, || "only `berth cluster create` can start a supervisor")
+        .or_fault(Code::ClusterStartFailed, || "only `berth cluster` can start a supervisor")
 }
 
 /// A supervisor that is starting its cluster. It keeps running when this is dropped.

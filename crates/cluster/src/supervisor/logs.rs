@@ -3,12 +3,14 @@
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use berth_fault::Fault;
 
-use crate::files::OrCannot;
+use crate::files::{self, OrCannot};
 
 const ROTATE_AT: u64 = 16 << 20;
+const ROTATION_PERIOD: Duration = Duration::from_secs(60);
 const TAIL_BYTES: u64 = 4096;
 const TAIL_LINES: usize = 8;
 
@@ -40,8 +42,20 @@ fn tail(log: &Path) -> io::Result<Vec<String>> {
     Ok(lines[lines.len().saturating_sub(TAIL_LINES)..].to_vec())
 }
 
+pub async fn keep_rotating(folder: PathBuf) {
+    loop {
+        tokio::time::sleep(ROTATION_PERIOD).await;
+        for name in files::names_in(&folder).iter().flatten().filter(|name| name.ends_with(".log"))
+        {
+            if let Err(error) = rotate(&folder.join(name)) {
+                tracing::warn!("cannot rotate {name}: {error}");
+            }
+        }
+    }
+}
+
 /// Moves a large log's contents to `NAME.log.1`. Its writer appends, so it need not reopen it.
-pub fn rotate(log: &Path) -> io::Result<()> {
+fn rotate(log: &Path) -> io::Result<()> {
     if log.metadata()?.len() < ROTATE_AT {
         return Ok(());
     }

@@ -1,58 +1,71 @@
 //! The one process that runs a cluster: it builds what a reboot ends, starts the programs in order,
 //! and then restarts any that dies.
 
-mod api;
+mod control;
 mod control_plane;
 mod controller;
-mod forward;
 mod launch;
 mod logs;
 mod node;
+mod ports;
+mod routes;
+mod running;
 mod services;
 
-use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Instant;
 
 use berth_fault::{Code, Fault, OrFault};
-use berth_network::{Lan, Namespace};
+use berth_network::{Lan, Namespace, RangeChoice};
 use berth_runtime::Cgroup;
 use berth_state::{ProcessId, Record};
 use ipnet::Ipv4Net;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::Mode;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::sync::watch;
 
 use crate::Progress;
-use crate::cluster::{Cluster, Live, Spec};
+use crate::api::Api;
+use crate::cluster::{Cluster, Live};
 use crate::files::{self, PRIVATE, bad_record};
-use crate::pki::{Identity, Pki};
+use crate::pki::Pki;
 use crate::programs::{API_SERVER, CONTROLLER_MANAGER, ETCD, SCHEDULER};
-use api::Api;
+use crate::sockets::{self, Socket};
+use crate::spec::Spec;
+pub use control::Request;
 use control_plane::ETCD_ADDRESS;
 use controller::CONTROLLER;
 pub use launch::Launch;
 use launch::Report;
 use node::Node;
+use ports::{Destination, Hosts};
+use running::Running;
 use services::Services;
 
-const API_PORT: u16 = 6443;
+pub const API_PORT: u16 = 6443;
 
 impl Cluster {
-    /// Runs the cluster from the process that [`Cluster::create`] started for it. Returns only if
-    /// the cluster did not start.
+    /// Runs the cluster from the process that [`Cluster::create`] or [`Cluster::start`] started for
+    /// it. Returns only if the cluster did not start.
     pub async fn supervise(&self) -> Result<Infallible, Fault> {
         let start = async {
             let listener = launch::inherited_listener()?;
-            let supervisor = Supervisor::prepare(self).await?;
-            let services = supervisor.start(listener).await?;
-            Ok::<_, Fault>((supervisor, services))
+            let mut supervisor = Supervisor::prepare(self).await?;
+            let control = control::listen(self)?;
+            let running = supervisor.start(listener).await?;
+            supervisor.keep_range()?;
+            record(self, &running.nodes, true)?;
+            Ok::<_, Fault>((supervisor, running, control))
         };
         match start.await {
-            // The supervisor holds the network, which would end with it.
-            Ok((_supervisor, services)) => {
+            Ok((supervisor, running, control)) => {
                 Report::Started.send();
-                Ok(services.keep_running().await)
+                tokio::spawn(logs::keep_rotating(self.logs_folder()));
+                Ok(supervisor.serve(running, control).await)
             }
             Err(fault) => {
                 Report::Failed(fault.clone()).send();
@@ -76,7 +89,7 @@ struct Supervisor<'a> {
     spec: Spec,
     pki: Pki,
     cgroup: Cgroup,
-    lan: Lan,
+    lan: Arc<Lan>,
 }
 
 impl<'a> Supervisor<'a> {
@@ -84,12 +97,18 @@ impl<'a> Supervisor<'a> {
         phase("Preparing the network");
         // The user's umask must not decide the modes of files on the nodes.
         rustix::process::umask(Mode::WGRP | Mode::WOTH);
+        // Each forwarded connection takes two descriptors.
+        let maximum = getrlimit(Resource::Nofile).maximum;
+        _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
         let spec = cluster.spec()?;
         files::make_folder(&cluster.run_folder(), PRIVATE)?;
         let cgroup = Cgroup::claim(&cluster.cgroup_record(), &cluster.cgroup_name(), "supervisor")?;
         record(cluster, &[], false)?;
 
-        let lan = Lan::create(&Namespace::current()?, &cluster.tag()).await?;
+        let theirs = cluster.neighbours().into_iter().filter_map(|(_, other)| other.lan_range);
+        let reserved = theirs.chain([spec.pod_range, spec.service_range]).collect();
+        let choice = RangeChoice { preferred: spec.lan_range, reserved };
+        let lan = Arc::new(Lan::create_in(&Namespace::current()?, &cluster.tag(), choice).await?);
         lan.reject(spec.pod_range).await?;
         lan.reject(spec.service_range).await?;
         Ok(Self { cluster, spec, pki: Pki::at(&cluster.pki_folder()), cgroup, lan })
@@ -97,48 +116,67 @@ impl<'a> Supervisor<'a> {
 
     /// Returns when a pod can start. Each program starts once what it needs is up, since one that
     /// finds it missing sleeps for a second or more before it looks again.
-    async fn start(&self, listener: TcpListener) -> Result<Services, Fault> {
-        let mut services = Services::new(self.cluster.logs_folder());
+    async fn start(&self, listener: TcpListener) -> Result<Running, Fault> {
+        let (applied, routes) = watch::channel(routes::Routes::default());
+        let to = |hosts, port| Destination { network: self.lan.namespace().clone(), hosts, port };
+        ports::forward(Socket::Tcp(listener), to(Hosts::One(self.lan.address()), API_PORT))?;
+        for port in &self.spec.ports {
+            ports::forward(sockets::bind(port)?, to(Hosts::Nodes(routes.clone()), port.node))?;
+        }
+
+        let mut services = Services::new(self.cluster.clone());
         phase("Starting etcd and the API server");
         self.issue_control_plane_credentials()?;
-        services.start(ETCD, self.etcd()?)?;
+        self.start_program(&mut services, ETCD, self.etcd()?)?;
         services.wait_for(ETCD, "listen", || self.is_listening(ETCD_ADDRESS)).await?;
-        services.start(API_SERVER, self.api_server()?)?;
-        forward::start(listener, self.lan.namespace().clone(), self.api_address())?;
+        self.start_program(&mut services, API_SERVER, self.api_server()?)?;
 
         let nodes = self.spec.nodes.iter().map(|node| self.prepare_node(node));
-        let nodes = futures::future::try_join_all(nodes).await?;
+        let mut nodes = futures::future::try_join_all(nodes).await?;
         record(self.cluster, &nodes, false)?;
 
         services.wait_for(API_SERVER, "listen", || self.is_listening(self.api_address())).await?;
-        // Through the forwarded port, which proves the way that kubectl will take.
-        let identity = Identity::administrator("berth-supervisor");
-        let kubeconfig =
-            self.pki.kubeconfig(self.cluster.name(), self.spec.api_address(), &identity)?;
-        let api = Api::connect(&kubeconfig).await?;
+        let mut api = self.cluster.api(&self.spec).await?;
+        api.is_established = self.spec.lan_range.is_some();
         services.wait_for(API_SERVER, "become ready", || api.is_ready()).await?;
+        let api_ready = Instant::now();
+        tracing::info!("the API server is ready");
 
         phase("Starting the controllers and the nodes");
-        services.start(CONTROLLER_MANAGER, self.controller_manager()?)?;
-        services.start(SCHEDULER, self.scheduler()?)?;
-        services
-            .wait_for(API_SERVER, "accept berth's roles", || api.apply(crate::MANIFESTS))
-            .await?;
-        for node in &nodes {
-            services.start(&node.name, self.node_daemon(node)?)?;
+        self.start_program(&mut services, CONTROLLER_MANAGER, self.controller_manager()?)?;
+        self.start_program(&mut services, SCHEDULER, self.scheduler()?)?;
+        let (lan, service_range) = (self.lan.clone(), self.spec.service_range);
+        tokio::spawn(routes::follow(api.client(), lan, service_range, applied));
+        let manifests = format!("{}---\n{}", crate::MANIFESTS, dns_service(service_range));
+        services.wait_for(API_SERVER, "accept berth's objects", || api.apply(&manifests)).await?;
+        for node in &mut nodes {
+            self.start_node(&mut services, &api, node).await?;
         }
-        let dns = dns_service(self.spec.service_range);
-        services.wait_for(API_SERVER, "accept the DNS Service", || api.apply(&dns)).await?;
         self.start_controller(&mut services, &api).await?;
         let defaults = || api.has_pod_defaults();
         services.wait_for(CONTROLLER_MANAGER, "fill the default namespace", defaults).await?;
-        for Node { name, address, .. } in &nodes {
-            let pods = services.wait_for(name, "become ready", || api.ready_node(name)).await?;
-            self.lan.route(pods, *address).await?;
+        for node in &nodes {
+            Self::await_node(&mut services, &api, &routes, node).await?;
         }
+        let delay = api_ready.elapsed().as_millis();
+        tracing::info!("the nodes are usable, {delay} ms after the API server was ready");
         services.wait_for(CONTROLLER, "serve metrics", || api.serves_metrics()).await?;
-        record(self.cluster, &nodes, true)?;
-        Ok(services)
+        Ok(Running { services, api, nodes, routes })
+    }
+
+    /// Records the nodes' range, so that the next start has the same.
+    fn keep_range(&mut self) -> Result<(), Fault> {
+        let range = self.lan.range();
+        if let Some(old) = self.spec.lan_range.replace(range).filter(|&old| old != range) {
+            warn(format!(
+                "the host now has a route into {old}, so the nodes have moved to {range}"
+            ));
+        }
+        self.save_spec()
+    }
+
+    fn save_spec(&self) -> Result<(), Fault> {
+        self.spec.save(&self.cluster.spec_record()).map_err(bad_record)
     }
 
     /// The API server hears of it only once it listens: while an aggregated API is unreachable,
@@ -154,7 +192,7 @@ impl<'a> Supervisor<'a> {
     }
 
     async fn is_listening(&self, address: SocketAddr) -> Result<(), String> {
-        let connected = forward::connect(self.lan.namespace(), address).await;
+        let connected = ports::connect(self.lan.namespace(), address).await;
         connected.map(drop).map_err(|error| format!("{address}: {error}"))
     }
 
@@ -176,7 +214,7 @@ impl<'a> Supervisor<'a> {
 fn record(cluster: &Cluster, nodes: &[Node], started: bool) -> Result<(), Fault> {
     let supervisor =
         ProcessId::current().or_fault(Code::ClusterStartFailed, || "cannot read /proc")?;
-    let hosts: BTreeMap<_, _> = nodes.iter().map(|node| (node.name.clone(), node.anchor)).collect();
+    let hosts = nodes.iter().map(|node| (node.name.clone(), node.host.anchor)).collect();
     Live { supervisor, hosts, started }.save(&cluster.live_record()).map_err(bad_record)
 }
 
@@ -193,4 +231,9 @@ fn own_executable() -> Result<PathBuf, Fault> {
 fn phase(name: &str) {
     tracing::info!("{name}");
     Report::Progress(Progress::Phase(name.into())).send();
+}
+
+fn warn(text: String) {
+    tracing::warn!("{text}");
+    Report::Progress(Progress::Warning(text)).send();
 }

@@ -7,26 +7,32 @@ use std::process::Command;
 
 use berth_fault::{Code, Fault, OrFault};
 use berth_state::Record;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::Supervisor;
-use crate::cluster::NodeSpec;
 use crate::files::{self, PRIVATE, bad_record};
-use crate::host::{Anchor, BERTH_FOLDER, Host, HostSpec};
+use crate::host::{BERTH_FOLDER, Host, HostSpec, Mooring};
 use crate::name::short_node_name;
 use crate::pki::{Authority, Identity};
+use crate::settings::NodeSettings;
+use crate::spec::NodeSpec;
 
 /// A node that lacks only its daemon.
 pub struct Node {
     pub name: String,
     pub address: Ipv4Addr,
-    pub anchor: Anchor,
+    pub host: Mooring,
+    pub settings: NodeSettings,
+    /// The time of the last report of an earlier daemon.
+    pub stale_report: Option<Time>,
     /// berth's executable, as the node sees it.
     berth: PathBuf,
     folder: PathBuf,
 }
 
 impl Supervisor<'_> {
-    pub(super) async fn prepare_node(&self, &NodeSpec { index }: &NodeSpec) -> Result<Node, Fault> {
+    pub(super) async fn prepare_node(&self, spec: &NodeSpec) -> Result<Node, Fault> {
+        let NodeSpec { index, settings } = spec.clone();
         let name = self.cluster.name().node(index);
         let (network, address) = self.lan.add_host(index).await?;
         self.issue_kubeconfig(&name, &Identity::node(&name))?;
@@ -47,10 +53,17 @@ impl Supervisor<'_> {
         berth_folder.pop();
         let storage = self.cluster.hosts_folder().join(&name);
         files::make_folder(&storage, PRIVATE)?;
-        let state = self.cluster.state().into();
-        let host = HostSpec { name: name.clone(), address, storage, state, berth_folder };
-        let anchor = Anchor::create(host, network).await?;
-        Ok(Node { name, address, anchor, berth, folder })
+        let host = HostSpec {
+            name: name.clone(),
+            address,
+            storage,
+            state: self.cluster.state().into(),
+            node_folder: folder.clone(),
+            volumes: settings.volumes.clone(),
+            berth_folder,
+        };
+        let host = Mooring::create(host, network).await?;
+        Ok(Node { name, address, host, settings, stale_report: None, berth, folder })
     }
 
     pub(super) fn node_daemon(&self, node: &Node) -> Result<Command, Fault> {
@@ -64,6 +77,8 @@ impl Supervisor<'_> {
         let mut command = Command::new(&node.berth);
         command.arg("--state-dir").arg(self.cluster.state()).arg("node");
         command.args(["--node-name", name, "--node-ip", &node.address.to_string()]);
+        command.args(["--routing", &self.spec.routing.to_string()]);
+        command.args(["--cluster-cidr", &self.spec.pod_range.to_string()]);
         command.arg("--node-dir").arg(&node.folder);
         command.arg("--kubeconfig").arg(self.pki.path(&format!("{name}.kubeconfig")));
         command.arg("--tls-cert-file").arg(self.pki.path(&format!("{name}.crt")));
@@ -72,6 +87,11 @@ impl Supervisor<'_> {
         command.arg("--pull-netns").arg(format!("{real_host}/ns/net"));
         command.arg("--resolver-root").arg(format!("{real_host}/root"));
         command.arg("--docker-config").arg(docker_config);
+        // For when someone has deleted the Node, and the daemon makes it again.
+        let NodeSettings { labels, taints, .. } = &node.settings;
+        let labels = labels.iter().filter(|label| label.is_open_to_nodes());
+        command.args(labels.map(|label| format!("--node-labels={label}")));
+        command.args(taints.iter().map(|taint| format!("--register-with-taints={taint}")));
         // The rest of the environment stays, for its proxy and trust settings. This may name a
         // folder that only the real host has.
         command.env_remove("TMPDIR");
@@ -80,7 +100,7 @@ impl Supervisor<'_> {
         let exempt: Vec<_> = theirs.into_iter().chain([self.lan.address().to_string()]).collect();
         command.env("NO_PROXY", exempt.join(","));
 
-        let host = Host::open(node.anchor).or_fault(Code::ClusterStartFailed, || {
+        let host = Host::open(node.host.anchor).or_fault(Code::ClusterStartFailed, || {
             format!("cannot enter the namespaces of {name}")
         })?;
         host.hold(&mut command);

@@ -1,18 +1,23 @@
-//! The supervisor's children. While the cluster starts, the death of one is a fault; afterwards it
-//! is restarted.
+//! The supervisor's children. While one is starting, its death is a fault; afterwards it is
+//! restarted.
 
-use std::convert::Infallible;
+use std::collections::HashMap;
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
 use berth_fault::{Code, Fault, OrFault};
-use futures::future::{join_all, select_all};
+use berth_state::{ProcessId, Record};
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 use tokio::process::{Child, Command};
+use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::logs;
+use crate::Cluster;
+use crate::cluster::Process;
 use crate::files::OrCannot;
 
 /// How long one step of starting may take. Generous, for busy CI runners.
@@ -26,41 +31,43 @@ const LONGEST_BACK_OFF: Duration = Duration::from_secs(30);
 /// A program that ran for this long was healthy, whatever came before.
 const HEALTHY_RUN: Duration = Duration::from_secs(60);
 
-const ROTATION_PERIOD: Duration = Duration::from_secs(60);
-
 pub struct Services {
-    logs: PathBuf,
-    running: Vec<Service>,
+    cluster: Cluster,
+    starting: Vec<Service>,
+    /// By name, the task that restarts each of the others.
+    kept: HashMap<String, JoinHandle<()>>,
 }
 
 struct Service {
     name: String,
     command: Command,
     child: Child,
+    record: PathBuf,
 }
 
 impl Services {
-    pub fn new(logs: PathBuf) -> Self {
-        Self { logs, running: Vec::new() }
+    pub fn new(cluster: Cluster) -> Self {
+        Self { cluster, starting: Vec::new(), kept: HashMap::new() }
     }
 
     pub fn start(&mut self, name: &str, command: std::process::Command) -> Result<(), Fault> {
-        let path = logs::path(&self.logs, name);
+        let path = logs::path(&self.cluster.logs_folder(), name);
         let log = logs::open(&path)?;
         let mut command = Command::from(command);
         command.stdin(Stdio::null()).stdout(log.try_clone().or_cannot("open", &path)?).stderr(log);
-        let child = (command.kill_on_drop(true).spawn())
+        let record = self.cluster.process_record(name);
+        let child = spawn(command.kill_on_drop(true), &record)
             .or_fault(Code::ClusterStartFailed, || format!("cannot start {name}"))
             .map_err(|fault| {
                 let program = command.as_std().get_program().display();
                 fault.fix(format!("check that {program} is a program for this machine"))
             })?;
-        self.running.push(Service { name: name.into(), command, child });
+        self.starting.push(Service { name: name.into(), command, child, record });
         Ok(())
     }
 
     /// Repeats `probe` until it shows that the program `name` has reached `goal`. Fails at once if
-    /// any program exits.
+    /// any program that is starting exits.
     pub async fn wait_for<T, F: Future<Output = Result<T, String>>>(
         &mut self,
         name: &str,
@@ -78,11 +85,11 @@ impl Services {
                 sleep(PROBE_PAUSE).await;
             }
         });
-        let exits = self.running.iter_mut().map(|Service { name, child, .. }| {
-            Box::pin(async move { (name.as_str(), child.wait().await) })
-        });
+        let mut exits: FuturesUnordered<_> = (self.starting.iter_mut())
+            .map(|Service { name, child, .. }| async { (name.as_str(), child.wait().await) })
+            .collect();
         let (culprit, fault) = tokio::select! {
-            ((exited, status), ..) = select_all(exits) => {
+            Some((exited, status)) = exits.next() => {
                 let summary = format!("{exited} exited while the cluster was starting");
                 (exited, Fault::new(Code::ClusterStartFailed, summary).evidence(describe(status)))
             }
@@ -94,28 +101,30 @@ impl Services {
                 }
             },
         };
-        let log = logs::path(&self.logs, culprit);
+        let log = logs::path(&self.cluster.logs_folder(), culprit);
         Err(logs::quote(fault, &log).fix(format!("read the rest of {}", log.display())))
     }
 
-    pub async fn keep_running(self) -> Infallible {
-        let names = self.running.iter().map(|service| service.name.as_str());
-        let logs: Vec<_> = names.map(|name| logs::path(&self.logs, name)).collect();
-        tokio::spawn(join_all(self.running.into_iter().map(Service::keep_running)));
-        loop {
-            sleep(ROTATION_PERIOD).await;
-            for log in &logs {
-                if let Err(error) = logs::rotate(log) {
-                    tracing::warn!("cannot rotate {}: {error}", log.display());
-                }
-            }
+    /// From now on, restarts each of the programs that have been started.
+    pub fn keep_running(&mut self) {
+        for service in self.starting.drain(..) {
+            self.kept.insert(service.name.clone(), tokio::spawn(service.keep_running()));
+        }
+    }
+
+    /// Kills the program `name`, for good.
+    pub async fn end(&mut self, name: &str) {
+        self.starting.retain(|service| service.name != name);
+        if let Some(task) = self.kept.remove(name) {
+            task.abort();
+            _ = task.await;
         }
     }
 }
 
 impl Service {
     async fn keep_running(self) {
-        let Self { name, mut command, child } = self;
+        let Self { name, mut command, child, record } = self;
         let (mut child, mut pause) = (Ok(child), Duration::ZERO);
         loop {
             let began = Instant::now();
@@ -123,9 +132,19 @@ impl Service {
             pause = back_off(pause, began.elapsed());
             tracing::warn!("{name} ended ({}); starting it again in {pause:?}", describe(status));
             sleep(pause).await;
-            child = command.spawn();
+            child = spawn(&mut command, &record);
         }
     }
+}
+
+/// With a record, by which a stop finds the process even after the supervisor has died.
+fn spawn(command: &mut Command, record: &Path) -> io::Result<Child> {
+    let child = command.spawn()?;
+    let process = child.id().and_then(|pid| ProcessId::of(pid.try_into().ok()?).ok());
+    if let Some(Err(error)) = process.map(|process| Process(process).save(record)) {
+        tracing::warn!("{}", berth_fault::chain(&error));
+    }
+    Ok(child)
 }
 
 fn back_off(previous: Duration, ran_for: Duration) -> Duration {

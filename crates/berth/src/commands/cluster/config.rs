@@ -1,0 +1,273 @@
+//! The config file of `berth cluster create`. Its values are written as the flags' are.
+
+use std::cell::RefCell;
+use std::path::Path;
+use std::str::FromStr;
+
+use berth_cluster::{Argument, RangeKind, Scoped};
+use berth_manifest::{Document, Error, Errors, FieldPath, Label, did_you_mean};
+use serde_json::Value;
+
+use super::options::{self, Downloads, NodeFlags, Options};
+
+const NODE_KEYS: [&str; 3] = ["labels", "taints", "volumes"];
+const CLUSTER_KEYS: [&str; 12] = [
+    "nodes",
+    "ports",
+    "routing",
+    "noIngress",
+    "podRange",
+    "serviceRange",
+    "controlPlaneArgs",
+    "mergeKubeconfig",
+    "timeout",
+    "controlPlaneDir",
+    "cacheDir",
+    "condaChannel",
+];
+
+/// Reports every mistake at once. `nodes` is the count from the command line, if it has one.
+pub fn read(path: &Path, nodes: Option<u8>) -> Result<Options, Errors> {
+    let Some(document) = berth_manifest::read_settings(path)? else {
+        return Ok(Options::default());
+    };
+    let folder = path.parent().unwrap_or(Path::new(""));
+    let file = File { document: &document, folder, errors: RefCell::default() };
+    let options =
+        cluster(&Field { file: &file, path: FieldPath::default(), value: &document.value }, nodes);
+    let errors = file.errors.into_inner();
+    if errors.is_empty() { Ok(options) } else { Err(errors.into()) }
+}
+
+fn cluster(top: &Field, count_flag: Option<u8>) -> Options {
+    top.allow_only(&[&CLUSTER_KEYS[..], &NODE_KEYS].concat());
+    let (nodes, mut each_node) = (top.get("nodes"), Vec::new());
+    let count = match nodes.value.as_array() {
+        Some(list) => nodes.accept(options::node_count(&list.len().to_string())),
+        None => nodes.parse(options::node_count),
+    };
+    for node in nodes.value.as_array().map(|_| nodes.items()).unwrap_or_default() {
+        node.allow_only(&NODE_KEYS);
+        let unscoped = |_| Err("this is for one node already: remove the @".into());
+        each_node.push(node_flags(&node, &unscoped).of(None));
+    }
+    let exists = |node| match count_flag.or(count).unwrap_or(1) {
+        count if node < count => Ok(()),
+        count => Err(options::no_such_node(node, count)),
+    };
+    let mut arguments = Vec::new();
+    for (program, flags) in top.get("controlPlaneArgs").entries() {
+        arguments.extend(flags.list(|flag| Argument::new(program, flag)));
+    }
+    let path = |key| top.get(key).parse(|text| Ok(top.file.folder.join(text)));
+    Options {
+        nodes: count,
+        ports: top.get("ports").list(FromStr::from_str),
+        node: node_flags(top, &exists),
+        each_node,
+        inherited: NodeFlags::default(),
+        routing: top.get("routing").parse(|text| Ok(text.parse()?)),
+        no_ingress: top.get("noIngress").switch(),
+        pod_range: top.get("podRange").parse(|text| RangeKind::PODS.parse(text)),
+        service_range: top.get("serviceRange").parse(|text| RangeKind::SERVICES.parse(text)),
+        arguments,
+        merge_kubeconfig: top.get("mergeKubeconfig").switch(),
+        timeout: top.get("timeout").parse(options::duration),
+        control_plane_dir: path("controlPlaneDir"),
+        downloads: Downloads {
+            cache_dir: path("cacheDir"),
+            conda_channel: top.get("condaChannel").parse(|text| Ok(text.into())),
+        },
+    }
+}
+
+/// `check` is asked about each node that a value names after an `@`.
+fn node_flags(parent: &Field, check: &dyn Fn(u8) -> Result<(), String>) -> NodeFlags {
+    fn checked<T>(
+        item: Scoped<T>,
+        check: &dyn Fn(u8) -> Result<(), String>,
+    ) -> Result<Scoped<T>, String> {
+        item.nodes.iter().copied().try_for_each(check).map(|()| item)
+    }
+    let label = |(key, field): (&str, Field)| {
+        // YAML has already turned `1.10` into 1.1, and `on` into true.
+        let value = match field.value {
+            Value::Null => Label::new(key, ""),
+            Value::String(value) => Label::new(key, value),
+            _ => Err("a label's value is text: put it in quotes".into()),
+        };
+        field.accept(value.map(|value| Scoped { value, nodes: Vec::new() }))
+    };
+    let (labels, folder) = (parent.get("labels"), parent.file.folder);
+    NodeFlags {
+        volumes: parent.get("volumes").list(|text| checked(options::volume(text, folder)?, check)),
+        labels: match labels.value {
+            Value::Array(_) => labels.list(|text| checked(text.parse()?, check)),
+            _ => labels.entries().into_iter().filter_map(label).collect(),
+        },
+        taints: parent.get("taints").list(|text| checked(text.parse()?, check)),
+    }
+}
+
+struct File<'a> {
+    document: &'a Document,
+    /// Where relative paths start.
+    folder: &'a Path,
+    errors: RefCell<Vec<Error>>,
+}
+
+/// A place in the file. Reading one that is absent gives nothing, and so does reading one that is
+/// wrong, which also notes the error.
+struct Field<'a> {
+    file: &'a File<'a>,
+    path: FieldPath,
+    value: &'a Value,
+}
+
+impl<'a> Field<'a> {
+    fn get(&self, key: &str) -> Self {
+        Self { file: self.file, path: self.path.key(key), value: &self.value[key] }
+    }
+
+    fn accept<T>(&self, read: Result<T, String>) -> Option<T> {
+        let error = |message| self.file.document.error(self.path.clone(), message);
+        read.map_err(|message| self.file.errors.borrow_mut().push(error(message))).ok()
+    }
+
+    /// The value as `convert` sees it, which must be a thing of the kind `expected`.
+    fn shaped<T>(&self, expected: &str, convert: fn(&'a Value) -> Option<T>) -> Option<T> {
+        let value = Some(self.value).filter(|value| !value.is_null())?;
+        self.accept(convert(value).ok_or_else(|| format!("expected {expected}")))
+    }
+
+    fn parse<T>(&self, parse: impl Fn(&str) -> Result<T, String>) -> Option<T> {
+        let text = self.shaped("one value, with no space after a colon", |value| match value {
+            Value::String(text) => Some(text.clone()),
+            Value::Number(_) | Value::Bool(_) => Some(value.to_string()),
+            _ => None,
+        });
+        self.accept(parse(&text?))
+    }
+
+    fn switch(&self) -> bool {
+        self.shaped("true or false", Value::as_bool).unwrap_or_default()
+    }
+
+    fn items(&self) -> Vec<Self> {
+        let items = self.shaped("a list, such as [a, b]", Value::as_array).into_iter().flatten();
+        let field = |(index, value)| Self { file: self.file, path: self.path.index(index), value };
+        items.enumerate().map(field).collect()
+    }
+
+    fn list<T>(&self, parse: impl Fn(&str) -> Result<T, String>) -> Vec<T> {
+        self.items().iter().filter_map(|item| item.parse(&parse)).collect()
+    }
+
+    fn entries(&self) -> Vec<(&'a str, Self)> {
+        let entries = self.shaped("lines of `key: value`", Value::as_object).into_iter().flatten();
+        entries.map(|(key, _)| (key.as_str(), self.get(key))).collect()
+    }
+
+    fn allow_only(&self, known: &[&str]) {
+        for (key, field) in self.entries().iter().filter(|(key, _)| !known.contains(key)) {
+            let hint = match did_you_mean(key, known.iter().copied()) {
+                hint if hint.is_empty() => format!("; the keys are {}", known.join(", ")),
+                hint => hint,
+            };
+            field.accept::<()>(Err(format!("unknown key{hint}")));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    #[derive(Parser)]
+    struct Flags {
+        #[command(flatten)]
+        options: Options,
+    }
+
+    const FILE: &str = "\
+nodes:
+  - labels: {zone: a}
+  - taints: [gpu:NoSchedule]
+    volumes: [.:/src:ro]
+labels: {zone: any, tier: web}
+ports: [8080:80]
+routing: vxlan
+controlPlaneArgs:
+  kube-apiserver: [--v=2]
+";
+
+    /// The settings in brief, or the errors.
+    fn check(file: &[u8], flags: &[&str]) -> String {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().canonicalize().unwrap().join("c.yaml");
+        std::fs::write(&path, file).unwrap();
+        let flags = Flags::parse_from([&["create"], flags].concat()).options;
+        let text = match read(&path, flags.nodes).map(|file| flags.or(file).settings().unwrap()) {
+            Err(errors) => errors.to_string(),
+            Ok(settings) => {
+                let mut words = vec![settings.routing.to_string()];
+                words.extend(settings.ports.iter().map(ToString::to_string));
+                words.extend(settings.arguments.into_iter().map(|argument| argument.flag));
+                for node in settings.nodes {
+                    words.push("|".into());
+                    words.extend(node.labels.iter().map(ToString::to_string));
+                    words.extend(node.taints.iter().map(ToString::to_string));
+                    words.extend(node.volumes.iter().map(|each| each.host.display().to_string()));
+                }
+                words.join(" ")
+            }
+        };
+        text.replace(path.parent().unwrap().to_str().unwrap(), "HERE")
+    }
+
+    #[test]
+    fn a_file_gives_the_settings_however_it_was_saved() {
+        let expected =
+            "vxlan 127.0.0.1:8080 --v=2 | tier=web zone=a | tier=web zone=any gpu=:NoSchedule HERE";
+        let windows = format!("\u{feff}{}", FILE.replace('\n', "\r\n"));
+        let utf16: Vec<_> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for file in [FILE.as_bytes(), windows.as_bytes(), &utf16] {
+            assert_eq!(check(file, &[]), expected);
+        }
+        assert_eq!(check(b"# nothing yet\n", &[]), "direct |");
+    }
+
+    #[test]
+    fn flags_override_the_file() {
+        let flags = ["--nodes=1", "--routing=direct", "--port=90:9", "--node-label=zone=b@0"];
+        assert_eq!(check(FILE.as_bytes(), &flags), "direct 127.0.0.1:90 --v=2 | zone=b");
+    }
+
+    #[test]
+    fn each_mistake_is_named_with_its_line() {
+        let file = "\
+node: 3
+nodes: [{taint: []}]
+routing: vxlna
+ports:
+  - 8080: 80
+labels: {version: 1.10}
+taints: [a:NoSchedule@node-1]
+no-ingress: true
+controlPlaneArgs: {apiserver: [--v=2]}
+timeout: soon
+";
+        let expected = r#"HERE/c.yaml:1: node: unknown key; did you mean "nodes"?
+HERE/c.yaml:2: nodes[0].taint: unknown key; did you mean "taints"?
+HERE/c.yaml:3: routing: use auto, direct or vxlan
+HERE/c.yaml:5: ports[0]: expected one value, with no space after a colon
+HERE/c.yaml:6: labels.version: a label's value is text: put it in quotes
+HERE/c.yaml:7: taints[0]: there is no node-1: the last is node-0
+HERE/c.yaml:8: no-ingress: unknown key; did you mean "noIngress"?
+HERE/c.yaml:9: controlPlaneArgs.apiserver[0]: write "apiserver" in full: kube-apiserver
+HERE/c.yaml:10: timeout: "soon" is not a length of time, such as 90s or 5m"#;
+        assert_eq!(check(file.as_bytes(), &[]), expected);
+    }
+}

@@ -1,0 +1,201 @@
+//! The flags of `berth cluster create`, and the settings that they come to.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use berth_cluster::{
+    Argument, Cache, MOST_NODES, NodeSettings, Port, RangeKind, Scoped, Settings, Source, Volume,
+};
+use berth_manifest::{Label, Taint, quoted};
+use berth_network::{Ipv4Net, Routing};
+
+use crate::{Context, Usage};
+
+/// What the command line says, or a config file.
+#[derive(Debug, Default, clap::Args)]
+pub struct Options {
+    /// How many nodes [default: 1]
+    #[arg(long, value_name = "N", value_parser = node_count)]
+    pub nodes: Option<u8>,
+    /// Forward a port of the host to a NodePort, LoadBalancer or host port [address: 127.0.0.1]
+    #[arg(long = "port", short, value_name = "[ADDRESS:]HOST:NODE[/udp]")]
+    pub ports: Vec<Port>,
+    #[command(flatten)]
+    pub node: NodeFlags,
+    /// A config file's nodes, by number.
+    #[arg(skip)]
+    pub each_node: Vec<NodeSettings>,
+    /// What the config file gives every node, where no flag replaces it.
+    #[arg(skip)]
+    pub inherited: NodeFlags,
+    /// How pods reach other nodes: direct, vxlan or auto [default: direct]
+    #[arg(long, value_name = "MODE")]
+    pub routing: Option<Routing>,
+    /// Leave out the default IngressClass
+    #[arg(long)]
+    pub no_ingress: bool,
+    /// The pods' addresses, a /24 for each node [default: 10.244.0.0/16, if it is free]
+    #[arg(long, value_name = "RANGE", value_parser = |text: &str| RangeKind::PODS.parse(text))]
+    pub pod_range: Option<Ipv4Net>,
+    /// The Services' addresses [default: 10.96.0.0/16, if it is free]
+    #[arg(long, value_name = "RANGE", value_parser = |text: &str| RangeKind::SERVICES.parse(text))]
+    pub service_range: Option<Ipv4Net>,
+    /// An argument for etcd, kube-apiserver, kube-controller-manager or kube-scheduler
+    #[arg(long = "control-plane-arg", value_name = "PROGRAM:--FLAG=VALUE")]
+    pub arguments: Vec<Argument>,
+    /// Add the cluster to ~/.kube/config and switch to it, until it is deleted
+    #[arg(long)]
+    pub merge_kubeconfig: bool,
+    /// Give up after this long, such as 90s or 5m
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    pub timeout: Option<Duration>,
+    /// Use the etcd and Kubernetes programs in this folder, or in its bin, and download nothing
+    #[arg(long, env = "BERTH_CONTROL_PLANE_DIR", value_name = "DIR")]
+    pub control_plane_dir: Option<PathBuf>,
+    #[command(flatten)]
+    pub downloads: Downloads,
+}
+
+#[derive(Debug, Default, clap::Args)]
+pub struct NodeFlags {
+    /// Share a file or folder of the host with the nodes, or with those after an @, as in @node-0
+    #[arg(long = "volume", short, value_name = "HOST:NODE[:ro][@NODES]")]
+    #[arg(value_parser = |text: &str| volume(text, Path::new("")))]
+    pub volumes: Vec<Scoped<Volume>>,
+    /// Label the nodes
+    #[arg(long = "node-label", value_name = "KEY=VALUE[@NODES]")]
+    pub labels: Vec<Scoped<Label>>,
+    /// Taint the nodes
+    #[arg(long = "node-taint", value_name = "KEY[=VALUE]:EFFECT[@NODES]")]
+    pub taints: Vec<Scoped<Taint>>,
+}
+
+#[derive(Debug, Default, clap::Args)]
+pub struct Downloads {
+    /// Keep downloads here, instead of in the state folder
+    #[arg(long, env = "BERTH_CACHE_DIR", value_name = "DIR")]
+    pub cache_dir: Option<PathBuf>,
+    /// Download from this mirror of the conda-forge channel
+    #[arg(long, env = "BERTH_CONDA_CHANNEL", value_name = "URL", hide_env_values = true)]
+    pub conda_channel: Option<String>,
+}
+
+impl Options {
+    /// These flags, and from `file` whatever they leave unsaid. A list is replaced whole.
+    pub fn or(self, file: Self) -> Self {
+        fn unless<T>(flags: &[T], file: Vec<T>) -> Vec<T> {
+            if flags.is_empty() { file } else { Vec::new() }
+        }
+        fn either<T>(flags: Vec<T>, file: Vec<T>) -> Vec<T> {
+            if flags.is_empty() { file } else { flags }
+        }
+        Self {
+            nodes: self.nodes.or(file.nodes),
+            ports: either(self.ports, file.ports),
+            inherited: NodeFlags {
+                volumes: unless(&self.node.volumes, file.node.volumes),
+                labels: unless(&self.node.labels, file.node.labels),
+                taints: unless(&self.node.taints, file.node.taints),
+            },
+            node: self.node,
+            each_node: file.each_node,
+            routing: self.routing.or(file.routing),
+            no_ingress: self.no_ingress || file.no_ingress,
+            pod_range: self.pod_range.or(file.pod_range),
+            service_range: self.service_range.or(file.service_range),
+            arguments: either(self.arguments, file.arguments),
+            merge_kubeconfig: self.merge_kubeconfig || file.merge_kubeconfig,
+            timeout: self.timeout.or(file.timeout),
+            control_plane_dir: self.control_plane_dir.or(file.control_plane_dir),
+            downloads: Downloads {
+                cache_dir: self.downloads.cache_dir.or(file.downloads.cache_dir),
+                conda_channel: self.downloads.conda_channel.or(file.downloads.conda_channel),
+            },
+        }
+    }
+
+    pub fn settings(&self) -> Result<Settings, Usage> {
+        let count = self.nodes.unwrap_or(1);
+        if let Some(absent) = self.node.named_nodes().find(|&node| node >= count) {
+            return Err(Usage(no_such_node(absent, count)));
+        }
+        let node = |index: Option<u8>| {
+            let own = index.and_then(|index| self.each_node.get(usize::from(index)));
+            (NodeSettings::default().with(self.inherited.of(index)))
+                .with(own.cloned().unwrap_or_default())
+                .with(self.node.of(index))
+        };
+        let settings = Settings {
+            nodes: (0..count).map(Some).map(node).collect(),
+            later_nodes: node(None),
+            ports: self.ports.clone(),
+            routing: self.routing.unwrap_or(Routing::Direct),
+            no_ingress: self.no_ingress,
+            pod_range: self.pod_range,
+            service_range: self.service_range,
+            arguments: self.arguments.clone(),
+        };
+        settings.check().map(|()| settings).map_err(Usage)
+    }
+
+    pub fn programs(&self, context: &Context) -> Source {
+        let cache = || Source::Cache(self.downloads.cache(context));
+        self.control_plane_dir.clone().map_or_else(cache, Source::Folder)
+    }
+}
+
+impl NodeFlags {
+    pub fn for_new_node(&self) -> Result<NodeSettings, Usage> {
+        match self.named_nodes().next() {
+            Some(_) => Err(Usage("these flags are for the new node alone: remove the @".into())),
+            None => Ok(self.of(None)),
+        }
+    }
+
+    /// What they give the node `index`, or a node that is added later.
+    pub fn of(&self, index: Option<u8>) -> NodeSettings {
+        fn pick<T: Clone>(all: &[Scoped<T>], index: Option<u8>) -> Vec<T> {
+            all.iter().filter(|each| each.covers(index)).map(|each| each.value.clone()).collect()
+        }
+        NodeSettings {
+            labels: pick(&self.labels, index),
+            taints: pick(&self.taints, index),
+            volumes: pick(&self.volumes, index),
+        }
+    }
+
+    fn named_nodes(&self) -> impl Iterator<Item = u8> {
+        let volumes = self.volumes.iter().map(|each| &each.nodes);
+        let labels = self.labels.iter().map(|each| &each.nodes);
+        volumes.chain(labels).chain(self.taints.iter().map(|each| &each.nodes)).flatten().copied()
+    }
+}
+
+impl Downloads {
+    pub fn cache(&self, context: &Context) -> Cache {
+        let folder = self.cache_dir.clone().unwrap_or_else(|| context.state_dir().join("programs"));
+        Cache { folder, mirror: self.conda_channel.clone() }
+    }
+}
+
+pub fn no_such_node(node: u8, count: u8) -> String {
+    format!("there is no node-{node}: the last is node-{}", count - 1)
+}
+
+pub fn node_count(text: &str) -> Result<u8, String> {
+    let count = text.parse().ok().filter(|count| (1..=MOST_NODES).contains(count));
+    count.ok_or_else(|| format!("a cluster has from 1 to {MOST_NODES} nodes, not {}", quoted(text)))
+}
+
+/// A relative path on the host starts at `base`.
+pub fn volume(text: &str, base: &Path) -> Result<Scoped<Volume>, String> {
+    let Scoped { value, nodes } = text.parse::<Scoped<Volume>>()?;
+    Ok(Scoped { value: value.found_from(base)?, nodes })
+}
+
+/// A number alone is seconds.
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let with_units = || text.parse::<jiff::SignedDuration>().ok()?.try_into().ok();
+    (text.parse().ok().map(Duration::from_secs).or_else(with_units))
+        .ok_or_else(|| format!("{} is not a length of time, such as 90s or 5m", quoted(text)))
+}

@@ -1,0 +1,83 @@
+//! Showing how far a slow command has come, and learning that it should give up.
+
+use std::cell::RefCell;
+use std::io::{IsTerminal, Write};
+use std::time::Duration;
+
+use berth_cluster::{Interrupt, Progress};
+use indicatif::{ProgressBar, ProgressStyle};
+use tokio::signal::unix::{SignalKind, signal};
+
+/// Runs `work` with a way to show its progress.
+pub fn showing<T, E>(work: impl AsyncFnOnce(&dyn Fn(Progress)) -> Result<T, E>) -> Result<T, E> {
+    let phases = Phases::default();
+    let outcome = crate::block_on(work(&|step| phases.show(step)));
+    phases.end(outcome.is_ok());
+    outcome
+}
+
+/// Completes on Ctrl-C, a hang-up or SIGTERM, or after `timeout`. From this call on, none of those
+/// signals ends the process.
+pub fn interrupt(timeout: Option<Duration>) -> impl Interrupt {
+    let [mut interrupt, mut hang_up, mut terminate] =
+        [SignalKind::interrupt(), SignalKind::hangup(), SignalKind::terminate()]
+            .map(|kind| signal(kind).expect("these signals can be caught"));
+    let limit = timeout.unwrap_or(Duration::MAX);
+    let expiry = tokio::time::sleep(limit);
+    async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = hang_up.recv() => {}
+            _ = terminate.recv() => {}
+            () = expiry => return format!("timed out after {limit:?}"),
+        }
+        "interrupted".into()
+    }
+}
+
+/// A line for each phase on standard error: a spinner on a terminal, plain text otherwise.
+#[derive(Default)]
+struct Phases(RefCell<Option<ProgressBar>>);
+
+impl Phases {
+    fn show(&self, step: Progress) {
+        match step {
+            Progress::Phase(name) if std::io::stderr().is_terminal() => {
+                self.end(true);
+                let spinner = ProgressBar::new_spinner().with_message(name);
+                spinner.set_style(style("{spinner} {msg}"));
+                spinner.enable_steady_tick(Duration::from_millis(100));
+                self.0.replace(Some(spinner));
+            }
+            Progress::Phase(name) => note(&name),
+            Progress::Warning(text) => {
+                let say = || note(&format!("warning: {text}"));
+                self.0.borrow().as_ref().map_or_else(say, |spinner| spinner.suspend(say));
+            }
+            Progress::Bytes { done, total } => {
+                let Some(bar) = &*self.0.borrow() else { return };
+                if bar.length().is_none() {
+                    bar.set_length(total);
+                    bar.set_style(style("{spinner} {msg}  {bytes}/{total_bytes}, {bytes_per_sec}"));
+                }
+                bar.set_position(done);
+            }
+        }
+    }
+
+    fn end(&self, succeeded: bool) {
+        if let Some(spinner) = self.0.take() {
+            spinner.finish_and_clear();
+            note(&format!("{} {}", if succeeded { '✓' } else { '✗' }, spinner.message()));
+        }
+    }
+}
+
+/// Unlike `eprintln!` this survives a closed terminal, which must not stop a clean-up.
+fn note(line: &str) {
+    _ = writeln!(std::io::stderr(), "{line}");
+}
+
+fn style(template: &str) -> ProgressStyle {
+    ProgressStyle::with_template(template).expect("the template is valid")
+}
