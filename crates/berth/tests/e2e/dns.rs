@@ -1,12 +1,13 @@
 //! Cluster DNS as dig sees it, with an upstream server on the host's loopback.
 
+use std::collections::BTreeSet;
 use std::net::UdpSocket;
 use std::sync::{Arc, Mutex};
 
-use berth_rig::{eventually, require, sealed};
+use berth_rig::{eventually, require, run, sealed};
 use serde_json::json;
 
-use crate::host::{Host, kill, parts, pod};
+use crate::host::{Host, kill, parts, pod, succeeded};
 use crate::kube::Kube;
 
 /// Answers every question with the address 192.0.2.`last`, and keeps the names' first labels.
@@ -105,8 +106,34 @@ fn a_cluster_answers_its_own_names_and_forwards_the_rest() {
         expect("+short far.example", "192.0.2.3");
 
         // The next daemon serves the pods that the last one started.
+        let ports = || {
+            let ss = ["cluster", "exec", "dev", "dev-node-0", "--", "ss", "-Hlun"];
+            let sockets = run(&mut host.berth(&ss));
+            sockets.split_whitespace().filter(|word| word.contains(':')).map(String::from).collect()
+        };
+        let before: BTreeSet<_> = ports();
         kill(&["--node-name", "dev-node-0"]);
         look_up("first", "kubernetes.default.svc.cluster.local", "local Address: 10.96.0.1");
         look_up("default", "again.example", "Address: 192.0.2.3");
+        assert_eq!(ports(), before);
+    });
+}
+
+#[test]
+fn pods_of_berth_run_reach_a_resolver_on_the_hosts_loopback() {
+    sealed(|| {
+        let host = Host::new();
+        upstream("127.0.0.1", 1);
+        let look_up = |name: &str, spec| {
+            let script = "grep ^nameserver /etc/resolv.conf; nslookup -type=a far.example";
+            let printed = succeeded(host.run(pod(name, script, spec)));
+            assert!(printed.contains("Address: 192.0.2.1"), "{printed}");
+            printed.contains("nameserver 127.")
+        };
+        assert!(!look_up("first", json!({})));
+        assert!(!look_up("default", json!({"dnsPolicy": "Default"})));
+        assert!(look_up("host", json!({"hostNetwork": true})));
+        let both = json!({"hostNetwork": true, "dnsPolicy": "ClusterFirstWithHostNet"});
+        assert!(!look_up("both", both));
     });
 }

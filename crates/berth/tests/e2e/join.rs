@@ -34,7 +34,8 @@ $PROGRAMS/kube-apiserver --etcd-servers=http://127.0.0.1:2379 --service-cluster-
 
 fn start_node(host: &Host, folder: &Path) -> Child {
     let log = File::options().create(true).append(true).open(folder.join("node.log")).unwrap();
-    let mut node = host.berth(&["node", "--kubeconfig"]);
+    let mut node = host.berth(&["node", "--cluster-dns", "10.96.0.53"]);
+    node.args(["--cluster-domain", "corp.test", "--kubeconfig"]);
     node.arg(folder.join("node.conf")).stdout(Stdio::null()).stderr(log).spawn().unwrap()
 }
 
@@ -98,6 +99,8 @@ fn a_node_joins_a_foreign_control_plane() {
         eventually("its log", || {
             Some(kube.run("logs own")).filter(|log| log == "joined\n").ok_or(String::new())
         });
+        // Nothing would translate the cluster's DNS address, and the host's server is on loopback.
+        assert_eq!(kube.run("exec own -- cat /etc/resolv.conf"), "nameserver 10.244.7.1\n");
 
         // With the role, the node learns the service range, and keeps it off the default route.
         succeeded(feed(
@@ -133,6 +136,11 @@ fn a_node_joins_a_foreign_control_plane() {
         kube.apply(bound("moved", json!({"tolerations": [{"operator": "Exists"}]})));
         let moved = kube.await_field("pod/moved", "/status/phase", "Running");
         assert!(moved["status"]["podIP"].as_str().unwrap().starts_with("10.244.8."));
+        eventually("the cluster's own address and domain", || {
+            let nslookup = ["exec", "moved", "--", "nslookup", "kubernetes.default.svc.corp.test"];
+            let (_, found, _) = parts(kube.kubectl(&nslookup).output().unwrap());
+            (found.contains("10.96.0.53") && found.contains("10.96.0.1")).then_some(()).ok_or(found)
+        });
         stop(node);
     });
 }

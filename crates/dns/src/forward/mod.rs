@@ -8,12 +8,12 @@ mod tests;
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use futures::StreamExt;
+use futures::future::{LocalBoxFuture, Shared, WeakShared};
 use futures::stream::FuturesUnordered;
-use tokio::sync::OnceCell;
+use futures::{FutureExt, StreamExt};
 use tokio::time::{sleep, timeout};
 
 use self::cache::Cache;
@@ -40,17 +40,26 @@ pub(crate) struct Ask {
     pub checking_disabled: bool,
 }
 
+/// Whoever waits for it drives it, so a client that has stalled holds up nobody else.
+type Flight = LocalBoxFuture<'static, Message>;
+
 pub struct Forwarder {
     list_servers: Box<dyn Fn() -> Vec<SocketAddr>>,
-    servers: RefCell<Vec<SocketAddr>>,
     listed: Cell<Option<Instant>>,
+    upstream: RefCell<Rc<Upstream>>,
+    waiting: Quota,
+}
+
+/// One list of servers, and all that has been learnt from them.
+#[derive(Default)]
+struct Upstream {
+    servers: Vec<SocketAddr>,
     /// The server that answered last, which is asked first.
     favourite: Cell<Option<SocketAddr>>,
     cache: RefCell<Cache>,
     /// Those who ask the same share one exchange. That also ends a loop through another forwarder:
     /// the question comes back, waits for itself, and fails.
-    in_flight: RefCell<HashMap<Ask, Weak<OnceCell<Message>>>>,
-    waiting: Quota,
+    in_flight: RefCell<HashMap<Ask, WeakShared<Flight>>>,
 }
 
 impl Forwarder {
@@ -58,65 +67,65 @@ impl Forwarder {
     pub fn new(list_servers: impl Fn() -> Vec<SocketAddr> + 'static) -> Self {
         Self {
             list_servers: Box::new(list_servers),
-            servers: RefCell::default(),
             listed: Cell::default(),
-            favourite: Cell::default(),
-            cache: RefCell::default(),
-            in_flight: RefCell::default(),
+            upstream: RefCell::default(),
             waiting: Quota::new(MOST_WAITING),
         }
     }
 
     pub(crate) async fn resolve(&self, client: IpAddr, ask: Ask) -> Message {
         let now = Instant::now();
-        self.refresh_servers(now);
-        let cached = self.cache.borrow().get(&ask, now);
+        let upstream = self.upstream(now);
+        let cached = upstream.cache.borrow().get(&ask, now);
         if let Some(answer) = cached {
             return answer;
         }
-        let Some(_share) = self.waiting.take(client) else {
-            return Message::with_code(code::SERVFAIL);
-        };
-        // Boxed, so that a question that needs no exchange does not pay for the room.
-        self.join_flight(&ask).get_or_init(|| Box::pin(self.fetch(&ask))).await.clone()
-    }
-
-    fn refresh_servers(&self, now: Instant) {
-        if self.listed.get().is_some_and(|listed| now - listed < LIST_LIFE) {
-            return;
-        }
-        self.listed.set(Some(now));
-        let servers = (self.list_servers)();
-        // Other servers, as a VPN brings, may know other names.
-        if self.servers.replace(servers.clone()) != servers {
-            self.cache.take();
-            self.favourite.take();
+        match self.waiting.take(client) {
+            Some(_share) => upstream.join_flight(ask).await,
+            None => Message::with_code(code::SERVFAIL),
         }
     }
 
-    fn join_flight(&self, ask: &Ask) -> Rc<OnceCell<Message>> {
+    fn upstream(&self, now: Instant) -> Rc<Upstream> {
+        let mut upstream = self.upstream.borrow_mut();
+        if self.listed.get().is_none_or(|listed| now - listed >= LIST_LIFE) {
+            self.listed.set(Some(now));
+            let servers = (self.list_servers)();
+            // Other servers, as a VPN brings, may know other names.
+            if servers != upstream.servers {
+                *upstream = Rc::new(Upstream { servers, ..Upstream::default() });
+            }
+        }
+        upstream.clone()
+    }
+}
+
+impl Upstream {
+    fn join_flight(self: &Rc<Self>, ask: Ask) -> Shared<Flight> {
         let mut in_flight = self.in_flight.borrow_mut();
-        in_flight.get(ask).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let flight = Rc::default();
-            in_flight.retain(|_, flight| flight.strong_count() > 0);
-            in_flight.insert(ask.clone(), Rc::downgrade(&flight));
+        in_flight.get(&ask).and_then(WeakShared::upgrade).unwrap_or_else(|| {
+            let flight = self.clone().fetch(ask.clone()).boxed_local().shared();
+            // Those that every client has given up on.
+            in_flight.retain(|_, flight| flight.upgrade().is_some());
+            in_flight.extend(flight.downgrade().map(|flight| (ask, flight)));
             flight
         })
     }
 
-    async fn fetch(&self, ask: &Ask) -> Message {
-        let mut answer = match timeout(PATIENCE, self.ask_in_turn(ask)).await {
+    async fn fetch(self: Rc<Self>, ask: Ask) -> Message {
+        let mut answer = match timeout(PATIENCE, self.ask_in_turn(&ask)).await {
             Ok(Some(reply)) => {
                 Message { flags: reply.flags & flag::AUTHENTIC, question: None, ..reply }
             }
             _ => Message::with_code(code::SERVFAIL),
         };
-        self.cache.borrow_mut().put(ask, &mut answer, Instant::now());
+        self.in_flight.borrow_mut().remove(&ask);
+        self.cache.borrow_mut().put(&ask, &mut answer, Instant::now());
         answer
     }
 
     async fn ask_in_turn(&self, ask: &Ask) -> Option<Message> {
-        let mut servers = self.servers.borrow().clone();
+        let mut servers = self.servers.clone();
         servers.sort_by_key(|&server| Some(server) != self.favourite.get());
         let (mut untried, mut attempts) = (servers.into_iter(), FuturesUnordered::new());
         let attempt = async |server| (server, exchange(server, ask).await);

@@ -86,6 +86,11 @@ fn a_question_is_asked_once_however_many_ask_it() {
         assert_eq!(asked(), 1);
         forwarder.resolve(CLIENT, Ask { dnssec_ok: true, ..ask("A a.test") }).await;
         assert_eq!(asked(), 2);
+
+        let mut stalled = Box::pin(forwarder.resolve(CLIENT, ask("A b.test")));
+        assert!((&mut stalled).now_or_never().is_none());
+        assert_eq!(show(&forwarder.resolve(CLIENT, ask("A b.test")).await), "192.0.2.1");
+        assert_eq!(asked(), 3);
     });
 }
 
@@ -97,7 +102,7 @@ fn servers_that_are_down_silent_or_unwilling_are_passed_over() {
         let _good = upstream(4, |query| vec![reply(query, 1)]).await;
         let all = forwarder(&[1, 2, 3, 4]);
         assert_eq!(show(&all.resolve(CLIENT, ask("A a.test")).await), "192.0.2.1");
-        assert_eq!(all.favourite.get(), Some(address(4)));
+        assert_eq!(all.upstream.borrow().favourite.get(), Some(address(4)));
         for servers in [&[][..], &[1, 3], &[2]] {
             assert_eq!(
                 show(&forwarder(servers).resolve(CLIENT, ask("A a.test")).await),

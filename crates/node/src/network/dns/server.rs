@@ -34,7 +34,7 @@ pub struct Upstream {
 /// It stops when this is dropped.
 pub struct Server {
     address: SocketAddrV4,
-    /// Until the relay is opened.
+    /// Until the relay is asked for.
     relay: Option<oneshot::Sender<Sockets>>,
     running: oneshot::Sender<()>,
 }
@@ -65,8 +65,10 @@ impl Server {
             });
             let cluster = sockets.serve(Resolver::new(Some(zone), &forwarder));
             let relay = async {
-                let Ok::<Sockets, _>(sockets) = relay_sockets.await else { return Ok(()) };
-                sockets.serve(Resolver::new(None, &forwarder)).await
+                match relay_sockets.await {
+                    Ok(sockets) => Sockets::serve(sockets, Resolver::new(None, &forwarder)).await,
+                    Err(_) => std::future::pending().await,
+                }
             };
             tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
                 tokio::select! {
@@ -96,11 +98,14 @@ impl Server {
     }
 
     /// Also listens on port 53, and forwards every name that is asked there.
+    ///
+    /// It tries once. What holds the port already is a resolver on every address, such as dnsmasq,
+    /// which will do as well, and which must find the port free when it restarts.
     pub fn open_relay(&mut self, namespace: &Namespace) -> Result<(), Fault> {
-        let gateway = *self.address.ip();
+        let (gateway, Some(relay)) = (*self.address.ip(), self.relay.take()) else { return Ok(()) };
         let (_, sockets) = Sockets::bind(namespace, gateway, [DNS_PORT])
             .map_err(|error| cannot_listen(gateway, DNS_PORT, &error))?;
-        _ = self.relay.take().map(|relay| relay.send(sockets));
+        _ = relay.send(sockets);
         Ok(())
     }
 }
