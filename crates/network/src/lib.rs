@@ -15,6 +15,7 @@ mod firewall;
 mod lan;
 mod namespace;
 mod netlink;
+pub mod policy;
 mod ranges;
 pub mod services;
 mod sweep;

@@ -33,6 +33,19 @@ pub(crate) fn links(namespace: &Namespace) -> Result<Links, Fault> {
     Links::new_in(namespace.as_fd()).to(|| "open a netlink socket")
 }
 
+/// A set's elements are one attribute of a message, which holds 64 KiB.
+pub(crate) const ELEMENTS_PER_MESSAGE: usize = 500;
+
+/// A connection that can commit large transactions.
+pub(crate) fn nftables(namespace: &Namespace) -> Result<Connection<nlink::Nftables>, Fault> {
+    /// A transaction is one datagram. This is only a limit, and takes no memory.
+    const LARGEST: usize = 256 << 20;
+    let connection = Connection::new_in(namespace.as_fd()).to(|| "reach nftables")?;
+    // It is refused in a user namespace, where the usual limit must do.
+    _ = rustix::net::sockopt::set_socket_send_buffer_size_force(connection.socket(), LARGEST);
+    Ok(connection)
+}
+
 /// A route to `range`, marked as ours.
 pub(crate) fn route(range: impl Into<Ipv4Net>) -> Ipv4Route {
     let range = range.into();

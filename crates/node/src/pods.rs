@@ -113,6 +113,11 @@ impl Pods {
             .await;
     }
 
+    /// Wakes when a pod comes or goes.
+    pub fn watch(&self) -> watch::Receiver<BTreeMap<PodKey, Entry>> {
+        self.running.subscribe()
+    }
+
     pub fn all(&self) -> Vec<Entry> {
         self.running.borrow().values().cloned().collect()
     }

@@ -1,7 +1,6 @@
 //! Commits parts to the kernel, always in one transaction.
 
 use std::collections::BTreeMap;
-use std::os::fd::AsFd;
 use std::time::Duration;
 
 use berth_fault::Fault;
@@ -14,14 +13,8 @@ use super::parts::{Delta, Part, Parts, Scope};
 use super::rules::{self, Block, Rules};
 use super::sets::{self, Sets};
 use crate::Namespace;
-use crate::netlink::{self, Attempt};
+use crate::netlink::{self, Attempt, ELEMENTS_PER_MESSAGE};
 use crate::tag::Tag;
-
-/// A message's elements are one attribute, which holds 64 KiB.
-const ELEMENTS_PER_MESSAGE: usize = 500;
-
-/// A transaction is one datagram. This is only a limit, and takes no memory.
-const LARGEST_TRANSACTION: usize = 256 << 20;
 
 pub(super) struct Table {
     /// Kept open: closing it would wait for the kernel to free what was deleted.
@@ -32,12 +25,7 @@ pub(super) struct Table {
 
 impl Table {
     pub fn open(namespace: &Namespace, tag: Tag, pods: Ipv4Net) -> Result<Self, Fault> {
-        let connection = Connection::new_in(namespace.as_fd()).to(|| "reach nftables")?;
-        // It is refused in a user namespace, where the usual limit must do.
-        _ = rustix::net::sockopt::set_socket_send_buffer_size_force(
-            connection.socket(),
-            LARGEST_TRANSACTION,
-        );
+        let connection = netlink::nftables(namespace)?;
         Ok(Self { connection, name: format!("{}-services", tag.table()), pods })
     }
 

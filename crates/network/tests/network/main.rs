@@ -4,5 +4,6 @@ mod guards;
 mod host;
 mod lan;
 mod pods;
+mod policy;
 mod services;
 mod world;

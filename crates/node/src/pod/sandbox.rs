@@ -97,9 +97,7 @@ pub async fn remove(pod: PodContext) -> Result<(), Fault> {
         // The link goes with the namespace.
         _ => Ok(()),
     };
-    let network = &pod.tenant.network;
-    network.services.release(&pod);
-    network.policy.release(&pod).await;
+    pod.tenant.network.services.release(&pod);
     let removed = blocking(move || {
         // In every class, since a pod whose record was lost has no known one.
         let cgroup = (Qos::ALL.iter())

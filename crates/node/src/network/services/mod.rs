@@ -12,6 +12,7 @@ use std::time::Duration;
 use berth_fault::{Code, Fault};
 use tokio::sync::watch;
 
+pub(super) use self::frontends::protocol;
 pub use self::host_ports::HostPort;
 use self::host_ports::{Holding, Holdings};
 pub use self::task::serve;
