@@ -5,7 +5,9 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::commands::{apply, cluster, controller, exec, get, image, logs, node, probe, run};
+use crate::commands::{
+    apply, cluster, controller, exec, get, image, ingress, logs, node, probe, run,
+};
 use crate::{Context, block_on, local};
 
 /// A whole Kubernetes node in one binary
@@ -48,8 +50,10 @@ enum Command {
     Cluster(cluster::Command),
     /// Be a node of an existing cluster
     Node(node::Args),
-    /// Provision local volumes and serve metrics for a cluster
+    /// Give a cluster local volumes, metrics and load balancers
     Controller(controller::Args),
+    /// Be the HTTP proxy behind the default IngressClass
+    Ingress(ingress::Args),
     /// Print what a cluster that berth did not create needs for berth's nodes
     Manifests,
     /// Print a shell's completion script
@@ -82,6 +86,7 @@ impl Cli {
             Command::Cluster(command) => return cluster::run(command, &context),
             Command::Node(args) => block_on(node::run(args, &context))?,
             Command::Controller(args) => block_on(controller::run(args))?,
+            Command::Ingress(args) => block_on(ingress::run(args))?,
             Command::Manifests => print!("{}", berth_cluster::MANIFESTS),
             Command::Completions { shell } => {
                 let mut script = Vec::new();
@@ -110,6 +115,7 @@ impl Command {
             | Self::Exec(exec::Args { place, .. }) => place.is_local(),
             Self::Cluster(command) => command.needs_root(),
             Self::Controller(_)
+            | Self::Ingress(_)
             | Self::Manifests
             | Self::Completions { .. }
             | Self::Probe(_)

@@ -81,11 +81,12 @@ impl Api {
     }
 
     pub async fn apply(&self, yaml: &str) -> Result<(), String> {
-        for (resource, object) in manifests(yaml) {
+        for (resource, mut object) in manifests(yaml) {
             let objects = match object.namespace() {
                 Some(namespace) => kube::Api::namespaced_with(self.client(), &namespace, &resource),
                 None => kube::Api::<DynamicObject>::all_with(self.client(), &resource),
             };
+            crate::choices::keep(&objects, &mut object).await.map_err(reason)?;
             let apply = PatchParams::apply("berth").force();
             let name = object.name_any();
             match objects.patch(&name, &apply, &Patch::Apply(&object)).await {

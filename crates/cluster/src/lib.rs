@@ -6,6 +6,7 @@
 //! [`Cluster::stop`] and [`Cluster::delete`] need the help of none of them.
 
 mod api;
+mod choices;
 mod cluster;
 mod create;
 mod delete;

@@ -5,12 +5,14 @@
 
 mod balancer;
 mod election;
+mod ingress;
 mod kubelet;
 mod metrics;
 mod storage;
 
 use std::convert::Infallible;
 use std::fmt::Debug;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use berth_daemon::patiently;
@@ -44,11 +46,13 @@ pub struct Settings {
     pub metrics: Option<Serving>,
     /// Whether LoadBalancer Services get the nodes' addresses. A cloud has its own way.
     pub load_balancers: bool,
+    /// Whether to run the proxy of `berth_ingress::MANIFESTS` while it is needed.
+    pub ingress: bool,
 }
 
 /// Returns only if it cannot begin.
 pub async fn run(settings: Settings) -> Result<Infallible, Fault> {
-    let Settings { config, name, metrics, load_balancers } = settings;
+    let Settings { config, name, metrics, load_balancers, ingress } = settings;
     let client = Client::try_from(config.clone())
         .or_fault(Code::ApiUnreachable, || "cannot use the kubeconfig")?;
     let kubelets = Kubelets::new(config);
@@ -59,6 +63,7 @@ pub async fn run(settings: Settings) -> Result<Infallible, Fault> {
         tokio::join!(
             storage::run(client.clone(), kubelets.clone()),
             OptionFuture::from(load_balancers.then(|| balancer::run(client.clone()))),
+            OptionFuture::from(ingress.then(|| ingress::run(client.clone()))),
         )
     };
     Ok(Election::new(client.clone(), name).while_leading(lead).await)
@@ -76,7 +81,12 @@ where
 {
     let [namespace, name] =
         [&object.namespace, &object.name].map(|part| part.as_deref().unwrap_or_default());
-    let ingress: Vec<Value> = addresses.iter().map(|address| json!({"ip": address})).collect();
+    // Another load balancer may have given the proxy a name.
+    let entry = |address: &String| match address.parse::<IpAddr>() {
+        Ok(_) => json!({"ip": address}),
+        Err(_) => json!({"hostname": address}),
+    };
+    let ingress: Vec<Value> = addresses.iter().map(entry).collect();
     // The uid keeps this from a namesake that has replaced the object.
     let patch = Patch::Merge(
         json!({"metadata": {"uid": object.uid}, "status": {"loadBalancer": {"ingress": ingress}}}),

@@ -21,6 +21,9 @@ pub struct Args {
     /// Give the nodes' addresses to each LoadBalancer Service that has no loadBalancerClass
     #[arg(long)]
     load_balancers: bool,
+    /// Run the proxy of `berth ingress --print-manifests` while it has an Ingress to serve
+    #[arg(long)]
+    ingress: bool,
     /// Serve metrics.k8s.io to the API server here
     #[arg(
         long,
@@ -53,6 +56,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         config: remote::config(args.kubeconfig.as_deref()).await?,
         metrics: args.serving(),
         load_balancers: args.load_balancers,
+        ingress: args.ingress,
         name: args.name.unwrap_or_else(random),
     };
     match berth_controller::run(settings).await? {}

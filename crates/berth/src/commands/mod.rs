@@ -6,6 +6,7 @@ pub mod controller;
 pub mod exec;
 pub mod get;
 pub mod image;
+pub mod ingress;
 pub mod logs;
 pub mod node;
 pub mod probe;

@@ -33,7 +33,15 @@ impl Supervisor<'_> {
             "--tls-private-key-file=pki/metrics.key",
             "--front-proxy-ca-file=pki/front-proxy-ca.crt",
         ]);
+        command.args((!self.spec.no_ingress).then_some("--ingress"));
         Ok(command)
+    }
+
+    pub(super) fn controller_manifests(&self) -> String {
+        match self.spec.no_ingress {
+            true => berth_controller::MANIFESTS.into(),
+            false => [berth_controller::MANIFESTS, berth_ingress::MANIFESTS].join("---\n"),
+        }
     }
 
     pub(super) fn metrics_manifests(&self) -> Result<String, Fault> {

@@ -182,7 +182,8 @@ impl<'a> Supervisor<'a> {
     /// The API server hears of it only once it listens: while an aggregated API is unreachable,
     /// discovery fails for every client.
     async fn start_controller(&self, services: &mut Services, api: &Api) -> Result<(), Fault> {
-        let roles = || api.apply(berth_controller::MANIFESTS);
+        let manifests = self.controller_manifests();
+        let roles = || api.apply(&manifests);
         services.wait_for(API_SERVER, "accept the controller's roles", roles).await?;
         services.start(CONTROLLER, self.berth_controller()?)?;
         let address = self.metrics_address().into();

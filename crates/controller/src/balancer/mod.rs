@@ -13,6 +13,7 @@ use k8s_openapi::api::core::v1::Service;
 use kube::{Api, Client};
 
 use self::ledger::Ledger;
+pub use self::plan::published;
 use self::plan::{Host, Subject};
 use crate::{RETRY, publish};
 

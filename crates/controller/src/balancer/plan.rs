@@ -6,7 +6,7 @@ use std::net::Ipv4Addr;
 use berth_daemon::{Name, Slice};
 use berth_fault::{Code, Fault};
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{Node, ObjectReference, Service};
+use k8s_openapi::api::core::v1::{Node, ObjectReference, Service, ServiceStatus};
 use kube::{Resource, ResourceExt};
 
 use super::ledger::{Claim, Port};
@@ -63,13 +63,11 @@ impl Subject {
             number: port.port,
             protocol: port.protocol.unwrap_or_else(|| "TCP".into()),
         });
-        let published = service.status.and_then(|status| status.load_balancer?.ingress);
-        let published = published.into_iter().flatten().filter_map(|at| at.ip.or(at.hostname));
         (is_balanced || is_ipv6_only).then(|| Self {
             reference,
             is_balanced,
             is_local: is_balanced && spec.external_traffic_policy.as_deref() == Some("Local"),
-            published: published.collect(),
+            published: published(service.status),
             is_ipv6_only,
             created: service.metadata.creation_timestamp.map(|time| time.0),
             ports: ports.collect(),
@@ -100,6 +98,11 @@ impl Subject {
         let addresses: BTreeSet<_> = chosen.filter_map(|(_, host)| host.address).collect();
         addresses.iter().map(Ipv4Addr::to_string).collect()
     }
+}
+
+pub fn published(status: Option<ServiceStatus>) -> Vec<String> {
+    let entries = status.and_then(|status| status.load_balancer?.ingress);
+    entries.into_iter().flatten().filter_map(|entry| entry.ip.or(entry.hostname)).collect()
 }
 
 #[cfg(test)]
