@@ -7,6 +7,7 @@ mod download;
 mod footprint;
 mod helm;
 mod host;
+mod ingress;
 mod isolation;
 mod join;
 mod kube;
