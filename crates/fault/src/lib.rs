@@ -4,6 +4,7 @@
 //! terminal, so the same failure reads the same everywhere.
 
 mod code;
+pub mod program;
 
 use std::error::Error;
 use std::fmt;
