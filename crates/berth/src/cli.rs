@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::commands::{
-    apply, cluster, controller, exec, get, image, ingress, logs, node, probe, run,
+    apply, cluster, controller, doctor, exec, get, image, ingress, logs, node, probe, run,
 };
 use crate::{Context, block_on, local};
 
@@ -42,6 +42,8 @@ enum Command {
     Logs(logs::Args),
     /// Run a command in a container
     Exec(exec::Args),
+    /// Say why pods are stuck, from a log, or why a program will not run
+    Doctor(doctor::Args),
     /// Pull, import, list and remove images
     #[command(subcommand)]
     Image(image::Command),
@@ -82,6 +84,7 @@ impl Cli {
             Command::Get(args) => block_on(get::run(args, &context))?,
             Command::Logs(args) => block_on(logs::run(args, &context))?,
             Command::Exec(args) => return block_on(exec::run(args, &context)),
+            Command::Doctor(args) => return doctor::run(&args),
             Command::Image(command) => block_on(image::run(command, &context))?,
             Command::Cluster(command) => return cluster::run(command, &context),
             Command::Node(args) => block_on(node::run(args, &context))?,
@@ -116,6 +119,7 @@ impl Command {
             Self::Cluster(command) => command.needs_root(),
             Self::Controller(_)
             | Self::Ingress(_)
+            | Self::Doctor(_)
             | Self::Manifests
             | Self::Completions { .. }
             | Self::Probe(_)

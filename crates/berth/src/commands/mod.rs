@@ -3,6 +3,7 @@
 pub mod apply;
 pub mod cluster;
 pub mod controller;
+pub mod doctor;
 pub mod exec;
 pub mod get;
 pub mod image;

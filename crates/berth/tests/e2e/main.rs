@@ -3,6 +3,7 @@
 mod cases;
 mod cluster_lifecycle;
 mod dns;
+mod doctor;
 mod download;
 mod footprint;
 mod helm;

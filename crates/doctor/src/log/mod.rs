@@ -1,0 +1,82 @@
+//! Findings from a log or a paste, in one pass and in bounded memory.
+//!
+//! Bytes are decoded, unescaped, and gathered into entries. `scan` notes the catalogue's signs in
+//! each entry, and at the end `verdict` weighs them.
+
+mod entries;
+mod index;
+mod quote;
+mod scan;
+#[cfg(test)]
+mod tests;
+mod unescape;
+mod verdict;
+
+use std::io::{self, Read};
+
+use encoding_rs::{Encoding, UTF_16BE, UTF_16LE};
+use encoding_rs_io::DecodeReaderBytesBuilder;
+
+use self::entries::Entries;
+use self::scan::Scan;
+use self::unescape::Unescape;
+use crate::Finding;
+
+const CHUNK: usize = 64 * 1024;
+
+/// Reads `input` to its end. An archive, or any other file that is plainly not text, is an error.
+pub fn examine(mut input: impl Read) -> io::Result<Vec<Finding>> {
+    let mut head = Vec::new();
+    input.by_ref().take(1024).read_to_end(&mut head)?;
+    if let Some(complaint) = not_text(&head) {
+        return Err(io::Error::new(io::ErrorKind::InvalidData, complaint));
+    }
+    let mut input = DecodeReaderBytesBuilder::new()
+        .encoding(utf16(&head))
+        .bom_override(true)
+        .utf8_passthru(true)
+        .strip_bom(true)
+        .build(head.chain(input));
+    let (mut unescape, mut entries, mut scan) = (Unescape::default(), Entries::new(), Scan::new());
+    let (mut raw, mut text) = (vec![0; CHUNK], Vec::new());
+    loop {
+        let length = match input.read(&mut raw) {
+            Ok(0) => break,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+            length => length?,
+        };
+        text.clear();
+        unescape.feed(&raw[..length], &mut text);
+        entries.feed(&text, &mut |entry| scan.entry(entry));
+    }
+    entries.finish(&mut |entry| scan.entry(entry));
+    Ok(verdict::findings(&scan))
+}
+
+/// UTF-16 with no byte order mark shows by its zeros: in a log, nearly every second byte.
+fn utf16(head: &[u8]) -> Option<&'static Encoding> {
+    let mostly = |zero: usize| {
+        let pairs = head.chunks_exact(2).filter(|pair| pair[zero] == 0 && pair[1 - zero] != 0);
+        pairs.count() * 4 > head.len()
+    };
+    [(1, UTF_16LE), (0, UTF_16BE)].into_iter().find(|(zero, _)| mostly(*zero)).map(|(_, it)| it)
+}
+
+/// Saying "no fault found" of these would be a lie.
+fn not_text(head: &[u8]) -> Option<&'static str> {
+    match head {
+        [0x1f, 0x8b, ..]
+        | [0x28, 0xb5, 0x2f, 0xfd, ..]
+        | [0xfd, b'7', b'z', b'X', b'Z', ..]
+        | [b'B', b'Z', b'h', _, b'1', b'A', b'Y', ..]
+        | [b'P', b'K', 3, 4, ..] => {
+            Some("it is compressed; unpack it into a pipe, as in: zcat FILE | berth doctor")
+        }
+        [0x7f, b'E', b'L', b'F', ..] => Some("it is a program; use --binary"),
+        [0x89, b'P', b'N', b'G', ..] | [0xff, 0xd8, 0xff, ..] => Some("it is a picture, not text"),
+        _ if head.starts_with(b"LPKSHHRH") => {
+            Some("it is a binary journal; run: journalctl --file FILE | berth doctor")
+        }
+        _ => None,
+    }
+}
