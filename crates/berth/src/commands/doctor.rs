@@ -1,7 +1,7 @@
 //! `berth doctor`: says why pods are stuck, or why a program will not run.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -51,13 +51,22 @@ fn examine(args: &Args) -> Result<Vec<Finding>, Usage> {
     }
     match &args.file {
         Some(path) if path != Path::new("-") => {
-            File::open(path).and_then(log::examine).map_err(unreadable(path))
+            File::open(path).and_then(examine_log).map_err(unreadable(path))
         }
         None if !input_is_piped() => {
             Err(Usage("give the doctor --file LOG, --binary PATH, or a log through a pipe".into()))
         }
-        _ => log::examine(io::stdin().lock()).map_err(unreadable(Path::new("standard input"))),
+        _ => examine_log(io::stdin()).map_err(unreadable(Path::new("standard input"))),
     }
+}
+
+fn examine_log(input: impl Read) -> io::Result<Vec<Finding>> {
+    let mut input = BufReader::new(input);
+    // A command that fails earlier in the pipe leaves nothing, which is not good health.
+    if input.fill_buf()?.is_empty() {
+        eprintln!("warning: the input is empty");
+    }
+    log::examine(input)
 }
 
 fn unreadable(path: &Path) -> impl FnOnce(io::Error) -> Usage {

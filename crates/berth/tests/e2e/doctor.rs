@@ -42,6 +42,7 @@ fn reads_a_log_from_a_file_or_a_pipe() {
         assert!(printed.contains("who knows"), "{printed}");
         let (status, printed, _) = parts(feed(&mut doctor(&["--file", "-"]), "all is well\n"));
         assert_eq!((status, printed.as_str()), (0, "No fault found.\n"));
+        assert!(outcome(&["--file", "-"]).2.contains("the input is empty"));
 
         for wrong in [&["--file", "/absent"][..], &["--file", "/"], &["--root", "/"], &[]] {
             let (status, printed, complaint) = outcome(wrong);
