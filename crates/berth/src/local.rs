@@ -7,7 +7,7 @@ use std::process::Stdio;
 
 use anyhow::Context as _;
 use berth_fault::{Code, Fault};
-use berth_network::{Namespace, Vpc};
+use berth_network::Namespace;
 use berth_node::source::files::{self, Client, Services};
 use berth_node::{Node, NodeFolder, Settings};
 use berth_state::Lock;
@@ -78,7 +78,7 @@ impl Daemon {
 
 /// Says so if the pods will start and then reach nothing.
 pub async fn warn_of_firewall(context: &Context) -> anyhow::Result<()> {
-    if let Some(fault) = Vpc::obstacle(&Namespace::current()?, &folder(context).tag()).await {
+    for fault in berth_network::obstacles(&Namespace::current()?, &folder(context).tag()).await {
         eprintln!("warning: {fault:#}");
     }
     Ok(())

@@ -13,7 +13,7 @@ use crate::{Namespace, Reach, Routing};
 
 /// An address that no network uses (RFC 5737). Looking it up finds the default route as the kernel
 /// would choose it, policy rules and VPNs included. Nothing is sent to it.
-const ELSEWHERE: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 113);
+pub(crate) const ELSEWHERE: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 113);
 
 const ETHERNET_MTU: u32 = 1500;
 
@@ -103,7 +103,10 @@ pub(crate) async fn mtu(links: &Links) -> Result<u32, Fault> {
     Ok(of_link.into_iter().chain(of_route).min().unwrap_or(ETHERNET_MTU))
 }
 
-async fn route_to(links: &Links, destination: IpAddr) -> Result<Option<RouteMessage>, Fault> {
+pub(crate) async fn route_to(
+    links: &Links,
+    destination: IpAddr,
+) -> Result<Option<RouteMessage>, Fault> {
     // No route at all, and routes of type unreachable, prohibit and blackhole.
     const NO_WAY: [i32; 4] = [libc::ENETUNREACH, libc::EHOSTUNREACH, libc::EACCES, libc::EINVAL];
     match links.lookup_route(destination).await {

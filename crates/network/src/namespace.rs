@@ -14,19 +14,46 @@ use crate::worker;
 
 /// A network namespace, which lives at least as long as any clone of this handle.
 #[derive(Clone, Debug)]
-pub struct Namespace(Arc<OwnedFd>);
+pub struct Namespace {
+    descriptor: Arc<OwnedFd>,
+    /// Where it was opened from.
+    path: Option<Arc<Path>>,
+}
+
+/// A way back to a namespace. If a path pins the namespace, this does not keep it alive.
+pub(crate) enum Bookmark {
+    Path(Arc<Path>),
+    Held(Namespace),
+}
+
+impl Bookmark {
+    /// `None` once the path pins nothing.
+    pub fn open(&self) -> Option<Namespace> {
+        const NSFS_MAGIC: rustix::fs::FsWord = 0x6e73_6673;
+        match self {
+            Self::Held(namespace) => Some(namespace.clone()),
+            Self::Path(path) => Namespace::open(path).ok().filter(|namespace| {
+                rustix::fs::fstatfs(namespace).is_ok_and(|found| found.f_type == NSFS_MAGIC)
+            }),
+        }
+    }
+}
 
 impl Namespace {
     /// The calling thread's namespace.
     pub fn current() -> Result<Self, Fault> {
-        Self::open("/proc/thread-self/ns/net")
+        Ok(Self { path: None, ..Self::open("/proc/thread-self/ns/net")? })
     }
 
     /// The namespace that `path` pins, or a process's `ns/net`.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Fault> {
         let path = path.as_ref();
         let file = File::open(path).to(|| format!("open the namespace {}", path.display()))?;
-        Ok(OwnedFd::from(file).into())
+        Ok(Self { path: Some(path.into()), ..OwnedFd::from(file).into() })
+    }
+
+    pub(crate) fn bookmark(&self) -> Bookmark {
+        self.path.clone().map_or_else(|| Bookmark::Held(self.clone()), Bookmark::Path)
     }
 
     /// A new namespace with its loopback up. Nothing pins it: it ends with its last user.
@@ -59,13 +86,13 @@ impl Namespace {
 
 impl From<OwnedFd> for Namespace {
     fn from(descriptor: OwnedFd) -> Self {
-        Self(Arc::new(descriptor))
+        Self { descriptor: Arc::new(descriptor), path: None }
     }
 }
 
 impl AsFd for Namespace {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.descriptor.as_fd()
     }
 }
 

@@ -8,11 +8,12 @@ use berth_fault::{Code, Fault};
 use ipnet::Ipv4Net;
 use tokio::sync::Mutex;
 
-use crate::fabric::{Fabric, LOOPBACK, Part, Wire, tunnel};
-use crate::firewall::Firewall;
+use crate::fabric::{Fabric, LOOPBACK, Part, tunnel};
 use crate::tag::Tag;
 use crate::worker::Worker;
-use crate::{Cluster, Namespace, Routing, Uplink, addresses, egress, netlink, ranges, sweep};
+use crate::{
+    Cluster, Namespace, Routing, Uplink, Watchdog, addresses, egress, netlink, ranges, sweep,
+};
 
 /// The pod network that one namespace routes. Dropping it changes nothing in the kernel.
 pub struct Vpc {
@@ -76,9 +77,14 @@ impl Vpc {
         Ok(Self { namespace: namespace.clone(), tag, range, worker, fabric })
     }
 
-    /// What keeps `namespace` from forwarding for the tag's pods, where its nftables rules show it.
-    pub async fn obstacle(namespace: &Namespace, tag: &str) -> Option<Fault> {
-        Firewall::open(namespace, Tag::parse(tag).ok()?).ok()?.obstacle().await
+    /// Starts to listen for damage.
+    pub async fn watchdog(&self) -> Result<Watchdog, Fault> {
+        Watchdog::start(self.fabric.clone(), self.worker.clone()).await
+    }
+
+    /// Once this returns, no repair that was under way puts back what is then removed.
+    pub async fn close(&self) {
+        self.fabric.lock().await.is_closed = true;
     }
 
     /// The namespace from which every pod can be dialled.
@@ -97,7 +103,7 @@ impl Vpc {
 
     /// Gives `pod` a loopback and an `eth0` with `address` and a default route, all usable at once.
     /// Whatever had that address before is cut off, so a failed attempt can be repeated.
-    /// The namespace is held until [`detach`](Self::detach).
+    /// Unless a path pins the namespace, it is held until [`detach`](Self::detach).
     pub async fn attach(&self, pod: &Namespace, address: Ipv4Addr) -> Result<(), Fault> {
         if !addresses::is_for_pods(self.range, address) {
             return Err(Fault::new(Code::NetworkSetupFailed, format!("no pod can have {address}"))
@@ -105,22 +111,22 @@ impl Vpc {
                 .fix("delete the pod, so that its replacement gets a new address"));
         }
         let (fabric, link) = (self.fabric.clone(), self.tag.pod_link(address));
-        let wire = Wire { inner: pod.clone(), address };
-        self.worker.run(async move { fabric.lock().await.attach(link, wire).await }).await
+        let pod = pod.clone();
+        self.worker.run(async move { fabric.lock().await.attach(link, &pod, address).await }).await
     }
 
     /// Takes on the repair of a pod that an earlier daemon attached. Any other is left alone.
     pub async fn adopt(&self, pod: &Namespace, address: Ipv4Addr) -> Result<(), Fault> {
         let (fabric, link) = (self.fabric.clone(), self.tag.pod_link(address));
-        let wire = Wire { inner: pod.clone(), address };
-        self.worker.run(async move { fabric.lock().await.adopt(link, wire).await }).await
+        let pod = pod.clone();
+        self.worker.run(async move { fabric.lock().await.adopt(link, &pod, address).await }).await
     }
 
     /// Lets connections that the node makes to 127.0.0.0/8 be translated to the pod at `address`.
     /// The guard still drops whatever the pod itself sends there.
     pub async fn route_loopback(&self, address: Ipv4Addr) -> Result<(), Fault> {
         let (fabric, link) = (self.fabric.clone(), self.tag.pod_link(address));
-        self.worker.run(async move { fabric.lock().await.route_loopback(link).await }).await
+        self.worker.run(async move { fabric.lock().await.route_loopback(&link).await }).await
     }
 
     /// Cuts off the pod that has `address`, in both directions.

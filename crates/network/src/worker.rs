@@ -13,10 +13,13 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::netlink::Attempt;
 
+/// nftables names the thread behind each change, and this name is how repair knows our own.
+pub(crate) const THREAD_NAME: &str = "berth-netlink";
+
 type Job = Pin<Box<dyn Future<Output = ()> + Send>>;
 
-/// The thread ends when this is dropped and its jobs are done.
-#[derive(Debug)]
+/// The thread ends when every clone is dropped and its jobs are done.
+#[derive(Clone, Debug)]
 pub(crate) struct Worker(mpsc::UnboundedSender<Job>);
 
 impl Worker {
@@ -31,7 +34,7 @@ impl Worker {
             Err(fault) => tracing::error!("{fault}"),
         };
         std::thread::Builder::new()
-            .name("netlink".into())
+            .name(THREAD_NAME.into())
             .spawn(serve)
             .to(|| "start the netlink thread")?;
         Ok(Self(sender))

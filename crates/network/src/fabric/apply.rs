@@ -18,9 +18,10 @@ impl Fabric {
         let added = match part {
             Part::Forwarding => return netlink::set_sysctl(&self.namespace, "ip_forward", "1"),
             Part::Claim(range) => return ranges::add(links, self.tag, *range).await,
-            Part::Veth(link) => return self.connect(link, &self.wires[link]).await.map(drop),
+            Part::Veth(link) => return self.reconnect(link).await,
             Part::Tunnel { link, mac, mtu } => {
-                return tunnel::create(links, link, *mac, *mtu).await;
+                tunnel::create(links, link, *mac, *mtu).await?;
+                return self.watch_link(link).await;
             }
             Part::Up(link) => links.set_link_up(link.as_str()).await,
             Part::Address { link, address } => {

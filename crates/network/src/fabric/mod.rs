@@ -7,37 +7,32 @@ mod apply;
 mod part;
 mod plan;
 pub(crate) mod tunnel;
+mod wire;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
 use berth_fault::Fault;
 use ipnet::Ipv4Net;
-use nlink::netlink::devconf::Ipv4Devconf;
 
 use self::part::Observed;
 pub(crate) use self::part::Part;
 use self::plan::{Path, Plan, ipv4};
+use self::wire::Wire;
 use crate::firewall::{Firewall, Ranges};
-use crate::netlink::{self, Attempt, Links};
+use crate::netlink::{self, Links};
+use crate::repair::Watched;
 use crate::tag::Tag;
-use crate::veth::{OuterEnd, Veth};
 use crate::{Cluster, Namespace, Uplink};
 
 pub(crate) const LOOPBACK: &str = "lo";
 
-/// The far end of a routed veth.
-pub(crate) struct Wire {
-    pub inner: Namespace,
-    pub address: Ipv4Addr,
-}
-
 /// Only jobs on its owner's worker use it.
 pub(crate) struct Fabric {
-    namespace: Namespace,
-    tag: Tag,
-    range: Ipv4Net,
-    gateway: Ipv4Addr,
+    pub namespace: Namespace,
+    pub tag: Tag,
+    pub range: Ipv4Net,
+    pub gateway: Ipv4Addr,
     /// That of every veth and of the tunnel.
     mtu: u32,
     pub links: Links,
@@ -48,13 +43,14 @@ pub(crate) struct Fabric {
     pub cluster: Option<Cluster>,
     /// By the name of the near end.
     wires: BTreeMap<String, Wire>,
-    /// The wires that have `route_localnet`.
-    loopback_wires: BTreeSet<String>,
     /// What has been in place and is still wanted. Only this can be lost.
     held: BTreeSet<Part>,
     /// What was lost and is back, until somebody takes it to report.
     pub restored: Vec<String>,
     faults: Vec<Fault>,
+    pub watched: Watched,
+    /// It is about to be swept away, and must not be put back.
+    pub is_closed: bool,
 }
 
 impl Fabric {
@@ -77,71 +73,21 @@ impl Fabric {
             uplink: None,
             cluster: None,
             wires: BTreeMap::new(),
-            loopback_wires: BTreeSet::new(),
             held: BTreeSet::new(),
             restored: Vec::new(),
             faults: Vec::new(),
+            watched: Watched::default(),
+            is_closed: false,
         })
-    }
-
-    pub async fn attach(&mut self, link: String, wire: Wire) -> Result<(), Fault> {
-        self.forget(&link);
-        self.connect(&link, &wire).await?;
-        self.held.extend(self.wire_parts(&link, wire.address));
-        self.wires.insert(link, wire);
-        Ok(())
-    }
-
-    /// Takes over a wire that something else made, if its link is there.
-    pub async fn adopt(&mut self, link: String, wire: Wire) -> Result<(), Fault> {
-        if netlink::find_link(&self.links, &link).await?.is_some() {
-            self.wires.insert(link, wire);
-        }
-        Ok(())
-    }
-
-    pub async fn detach(&mut self, link: &str, address: Ipv4Addr) -> Result<(), Fault> {
-        self.forget(link);
-        let Some(link) = netlink::find_link(&self.links, link).await? else { return Ok(()) };
-        let route = netlink::route(address).dev_index(link.ifindex());
-        netlink::unless_gone(self.links.del_route(route).await)
-            .to(|| format!("delete the route to {address}"))
-    }
-
-    pub async fn route_loopback(&mut self, link: String) -> Result<(), Fault> {
-        self.set_route_localnet(&link).await?;
-        self.loopback_wires.insert(link);
-        Ok(())
-    }
-
-    async fn set_route_localnet(&self, link: &str) -> Result<(), Fault> {
-        let index = netlink::link_index(&self.links, link).await?;
-        (self.links.set_ipv4_devconf_by_index(index, &[(Ipv4Devconf::RouteLocalnet, 1)]).await)
-            .to(|| format!("set route_localnet on {link}"))
-    }
-
-    fn forget(&mut self, link: &str) {
-        self.loopback_wires.remove(link);
-        if let Some(wire) = self.wires.remove(link) {
-            for part in self.wire_parts(link, wire.address) {
-                self.held.remove(&part);
-            }
-        }
-    }
-
-    async fn connect(&self, name: &str, Wire { inner, address }: &Wire) -> Result<u32, Fault> {
-        let (address, outer_end) = ((*address).into(), OuterEnd::Routed);
-        let veth = Veth { name, inner, address, gateway: self.gateway, mtu: self.mtu, outer_end };
-        veth.connect(&self.links).await?;
-        if self.loopback_wires.contains(name) {
-            self.set_route_localnet(name).await?;
-        }
-        netlink::link_index(&self.links, name).await
     }
 
     /// Carries on past a part or a node that fails, and returns the faults that are new.
     pub async fn converge(&mut self) -> Result<Vec<Fault>, Fault> {
+        if self.is_closed {
+            return Ok(Vec::new());
+        }
         let seen = self.observe().await?;
+        self.forget_the_dead(&seen);
         let mut plan = match (&self.cluster, self.uplink) {
             (Some(cluster), Some(uplink)) => {
                 plan::plan(self.range, uplink.reach, cluster, &seen.host)
@@ -151,6 +97,7 @@ impl Fabric {
         let mut faults = std::mem::take(&mut plan.faults);
         let wanted = self.wanted(&plan);
         self.held.retain(|part| wanted.contains(part));
+        self.watch(&wanted, &seen);
 
         let tunnelled = plan.paths.iter().filter(|path| path.link.is_none());
         let senders: BTreeSet<_> = tunnelled.map(|path| path.via).collect();
@@ -181,6 +128,15 @@ impl Fabric {
         let known = std::mem::replace(&mut self.faults, faults.clone());
         faults.retain(|fault| !known.contains(fault));
         Ok(faults)
+    }
+
+    /// A link that is made later adds itself.
+    fn watch(&self, wanted: &BTreeSet<Part>, seen: &Observed) {
+        let tunnel = self.tag.tunnel();
+        let needed: BTreeSet<_> = wanted.iter().map(|part| part.link(&tunnel)).collect();
+        let mut names = seen.names.clone();
+        names.retain(|_, name| needed.contains(name.as_str()));
+        *self.watched.lock() = names;
     }
 
     /// Returns what is still missing.
@@ -253,15 +209,5 @@ impl Fabric {
     fn route(&self, path: &Path) -> Part {
         let link = path.link.clone().unwrap_or_else(|| self.tag.tunnel());
         Part::Route { range: path.range, link, via: Some(path.via), metric: self.tag.metric() }
-    }
-
-    fn wire_parts(&self, link: &str, address: Ipv4Addr) -> [Part; 5] {
-        [
-            Part::Veth(link.into()),
-            Part::Up(link.into()),
-            Part::Address { link: link.into(), address: self.gateway },
-            Part::Neighbor { link: link.into(), address },
-            Part::Route { range: address.into(), link: link.into(), via: None, metric: 0 },
-        ]
     }
 }

@@ -58,21 +58,22 @@ impl Firewall {
     /// rewrites its rules in place, so no packet sees them half made.
     pub async fn install(&mut self, range: Ipv4Net, gateway: Ipv4Addr) -> Result<(), Fault> {
         match self.update(range, gateway).await {
-            Ok(()) => Ok(()),
-            Err(_) => self.replace(range, gateway).await,
+            Ok(true) => Ok(()),
+            _ => self.replace(range, gateway).await,
         }
     }
 
-    /// Fails if the table lacks a set, or is otherwise not as we leave it.
-    async fn update(&self, range: Ipv4Net, gateway: Ipv4Addr) -> nlink::Result<()> {
+    /// False if there is no table, or it is not as we leave it.
+    async fn update(&self, range: Ipv4Net, gateway: Ipv4Addr) -> nlink::Result<bool> {
         let table = self.tag.table();
         let known = |name: &String| CHAINS.iter().chain(&tunnel::CHAINS).any(|ours| ours == name);
-        let chains = self.chains().await?;
-        if chains.is_empty() || !chains.iter().all(known) {
-            return Err(std::io::Error::from(std::io::ErrorKind::NotFound).into());
+        let sets = self.connection.list_sets_in(&table, Family::Inet).await?;
+        let has_sets = SETS.iter().all(|name| sets.iter().any(|set| set.name == *name));
+        if !has_sets || !self.chains().await?.iter().all(known) {
+            return Ok(false);
         }
         let batch = self.connection.transaction().update_table(&table, Family::Inet, 0);
-        self.ruleset(batch, range, gateway)?.commit(&self.connection).await
+        self.ruleset(batch, range, gateway)?.commit(&self.connection).await.map(|()| true)
     }
 
     /// Writes the table afresh, with empty sets, whatever state it was in.
@@ -105,44 +106,13 @@ impl Firewall {
         Ok(netlink::dump(list).await?.into_iter().map(|chain| chain.name).collect())
     }
 
-    /// Another table's chain that drops what is forwarded, and has no rule about the tag's links.
-    /// An accept in our own table could not overrule it.
-    pub async fn obstacle(&self) -> Option<Fault> {
-        const FORWARD_HOOK: u32 = 2;
-        const DROP: u32 = 0;
-        let prefix = self.tag.link_prefix();
-        for chain in self.connection.list_chains().await.ok()? {
-            let sees_pods = matches!(chain.family, Family::Ip | Family::Inet);
-            if !sees_pods || (chain.hook, chain.policy) != (Some(FORWARD_HOOK), Some(DROP)) {
-                continue;
-            }
-            let rules = self.connection.list_rules(&chain.table, chain.family).await.ok()?;
-            let mut expressions =
-                rules.iter().flat_map(|rule| rule.expression_bytes.windows(prefix.len()));
-            if expressions.any(|bytes| bytes == prefix.as_bytes()) {
-                continue;
-            }
-            let (table, name) = (&chain.table, &chain.name);
-            let fix = match chain.family {
-                Family::Ip if table == "filter" => format!(
-                    "iptables -I FORWARD -i {prefix}+ -j ACCEPT && iptables -I FORWARD -o {prefix}+ \
-                     -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT"
-                ),
-                _ => format!(
-                    "add to that chain `iifname \"{prefix}*\" accept` and \
-                     `oifname \"{prefix}*\" ct state established,related accept`"
-                ),
-            };
-            let summary =
-                "this host's firewall drops what pods send to each other and to the outside";
-            let evidence = format!("the chain {name} of the table {table} has the policy drop");
-            return Some(
-                Fault::new(Code::HostFirewallRejectsPodTraffic, summary)
-                    .evidence(evidence)
-                    .fix(fix),
-            );
-        }
-        None
+    /// Whether the table has its rules. Notices are what tell of subtler damage.
+    pub async fn is_whole(&self, range: Ipv4Net, gateway: Ipv4Addr) -> Result<bool, Fault> {
+        let table = self.tag.table();
+        let what = || format!("read the nftables table {table}");
+        let rules = netlink::dump(|| self.connection.list_rules(&table, Family::Inet)).await;
+        let rules = rules.to(what)?.into_iter().filter(|rule| CHAINS.contains(&&*rule.chain));
+        Ok(rules.count() == self.rules(range, gateway).to(what)?.len())
     }
 
     /// Removes this table, and those of the tag's Services and policies.

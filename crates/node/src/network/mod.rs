@@ -7,6 +7,7 @@ mod barrier;
 pub mod dns;
 mod peers;
 mod policy;
+mod repair;
 mod services;
 
 use std::collections::BTreeMap;
@@ -15,7 +16,7 @@ use std::sync::{Arc, Mutex};
 
 use berth_fault::{Code, Fault};
 use berth_network::{Addresses, IpNet, Ipv4Net, Namespace, Uplink, Vpc};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use self::dns::Dns;
 use self::policy::Policy;
@@ -28,6 +29,8 @@ use crate::tenant::Tenant;
 pub async fn serve(tenant: &Tenant) {
     tokio::join!(
         peers::serve(tenant),
+        repair::serve(tenant),
+        repair::warn_of_firewall(tenant),
         services::serve(tenant),
         dns::serve(tenant),
         policy::serve(tenant),
@@ -51,6 +54,7 @@ pub struct PodNetwork {
     pub dns: Dns,
     pub policy: Policy,
     tag: String,
+    peers_changed: Notify,
     /// The VPC, or why there is none.
     vpc: watch::Sender<Result<Arc<Vpc>, Fault>>,
     addresses: Mutex<Option<Addresses>>,
@@ -69,6 +73,7 @@ impl PodNetwork {
             policy: Policy::default(),
             site,
             tag,
+            peers_changed: Notify::new(),
             vpc: watch::Sender::new(Err(no_range)),
             addresses: Mutex::default(),
             leases: watch::Sender::new(leases),
@@ -104,6 +109,7 @@ impl PodNetwork {
         }
         let host = Namespace::current()?;
         if self.addresses().as_ref().is_some_and(|old| old.range() != range) {
+            self.close().await;
             Vpc::remove(&host, &self.tag).await?;
         }
         let vpc = match &self.site {
@@ -114,6 +120,13 @@ impl PodNetwork {
         self.leases.borrow().values().for_each(|&address| addresses.reserve(address));
         *self.addresses() = Some(addresses);
         Ok(vpc)
+    }
+
+    /// Ends all repair, so that the network can be removed.
+    pub async fn close(&self) {
+        if let Ok(vpc) = self.vpc() {
+            vpc.close().await;
+        }
     }
 
     pub fn vpc(&self) -> Result<Arc<Vpc>, Fault> {

@@ -32,9 +32,10 @@ pub async fn serve(tenant: &Tenant) {
         has_failed = outcome.is_err();
         written = outcome.is_ok().then_some(cluster);
         match outcome {
-            Ok(faults) => faults.iter().for_each(|fault| {
-                tenant.source.announce_node(Event::warning(fault.code.reason(), fault));
-            }),
+            Ok(faults) => {
+                faults.iter().for_each(|fault| tenant.source.announce_node(Event::fault(fault)));
+                tenant.network.peers_changed.notify_one();
+            }
             Err(fault) => tracing::warn!("{fault}"),
         }
     }

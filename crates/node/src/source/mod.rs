@@ -158,6 +158,10 @@ impl Event {
         Self { warning: false, reason: reason.into(), message: message.to_string(), field: None }
     }
 
+    pub fn fault(fault: &Fault) -> Self {
+        Self::warning(fault.code.reason(), fault)
+    }
+
     pub fn warning(reason: &str, message: impl ToString) -> Self {
         Self { warning: true, ..Self::normal(reason, message) }
     }

@@ -104,6 +104,7 @@ pub async fn serve(node: Arc<Node>, ready: impl FnOnce()) -> Result<(), Fault> {
     // It would put back what is about to be removed.
     network.abort();
     _ = network.await;
+    service.tenant.network.close().await;
     dismantle(&node).await
 }
 
