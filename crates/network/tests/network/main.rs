@@ -3,7 +3,10 @@
 mod guards;
 mod host;
 mod lan;
+mod nodes;
+mod obstacles;
 mod pods;
 mod policy;
+mod repair;
 mod services;
 mod world;

@@ -16,7 +16,7 @@ pub fn test(body: impl AsyncFnOnce(Namespace)) {
         run(require("nft", "nftables").arg("--version"));
         // New namespaces copy the machine's setting, and the guards must hold without it.
         sh("for file in /proc/sys/net/ipv4/conf/*/rp_filter; do echo 0 >$file; done");
-        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
         runtime.block_on(body(Namespace::current().unwrap()));
     });
 }
@@ -115,7 +115,7 @@ impl Peer {
         self.try_dial(server).unwrap()
     }
 
-    fn try_dial(&self, server: &Self) -> io::Result<IpAddr> {
+    pub fn try_dial(&self, server: &Self) -> io::Result<IpAddr> {
         let listener = server.listen();
         let _client = self.connect(server.address, listener.local_addr()?.port())?;
         Ok(listener.accept()?.1.ip())
