@@ -17,12 +17,13 @@ use nlink::netlink::link::BridgeLink;
 use nlink::netlink::types::route::RouteType;
 
 use crate::addresses::{self, nth};
+use crate::fabric::{Fabric, Part};
 use crate::firewall::Firewall;
 use crate::netlink::{self, Attempt, Links};
 use crate::tag::Tag;
 use crate::veth::{self, OuterEnd, Veth};
 use crate::worker::Worker;
-use crate::{Namespace, RangeChoice, egress, ranges, sweep};
+use crate::{Namespace, RangeChoice, Watchdog, egress, ranges, sweep};
 
 const BRIDGE: &str = "lan";
 
@@ -136,6 +137,21 @@ impl Lan {
             links.replace_route(route).await.to(|| format!("make {range} unreachable"))
         };
         self.worker.run(job).await
+    }
+
+    /// Starts to listen for damage to what [`create`](Self::create) put on `host`.
+    pub async fn watchdog(&self, host: &Namespace, tag: &str) -> Result<Watchdog, Fault> {
+        let (host, lan, tag) = (host.clone(), self.namespace.clone(), Tag::parse(tag)?);
+        let (plan, mtu) = (self.plan, self.mtu);
+        let job = async move {
+            let mut fabric = Fabric::new(&host, tag, plan.0, plan.uplink_gateway(), mtu)?;
+            let (range, address) = (plan.bridge().trunc(), plan.uplink().addr());
+            fabric.adopt(tag.uplink(), &lan, address).await?;
+            fabric.fixtures =
+                vec![Part::Route { range, link: tag.uplink(), via: Some(address), metric: 0 }];
+            fabric.settle().await
+        };
+        Watchdog::start(self.worker.run(job).await?, self.worker.clone()).await
     }
 
     /// Removes the uplink, routes and table of `tag` from the host, and frees its range.

@@ -71,9 +71,9 @@ impl Vpc {
             fabric.fixtures =
                 vec![Part::Up(LOOPBACK.into()), Part::Address { link: LOOPBACK.into(), address }];
             fabric.firewall.install(range, address).await?;
-            fabric.converge().await?.into_iter().next().map_or(Ok(fabric), Err)
+            fabric.settle().await
         };
-        let fabric = Arc::new(Mutex::new(worker.run(job).await?));
+        let fabric = worker.run(job).await?;
         Ok(Self { namespace: namespace.clone(), tag, range, worker, fabric })
     }
 

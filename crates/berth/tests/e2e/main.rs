@@ -5,6 +5,7 @@ mod cluster_lifecycle;
 mod dns;
 mod doctor;
 mod download;
+mod fabric;
 mod footprint;
 mod helm;
 mod host;

@@ -285,9 +285,7 @@ fn a_firewall_that_drops_forwarded_traffic_is_named_and_the_demo_is_unaffected()
             warning.contains("the chain forward of the table own has the policy drop"),
             "{warning}"
         );
-        for rule in warning.split('`').skip(1).step_by(2) {
-            sh(&format!("nft 'add rule inet own forward {rule}'"));
-        }
+        sh(warning.split_once("Fix: ").unwrap().1);
         let (status, _, stderr) = parts(host.berth(&["run", "-f", HELLO]).output().unwrap());
         assert!(status == 0 && !stderr.contains("warning"), "{stderr}");
     });

@@ -19,7 +19,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use berth_fault::{Code, Fault, OrFault};
-use berth_network::{Lan, Namespace, RangeChoice};
+use berth_network::{Lan, Namespace, RangeChoice, Watchdog};
 use berth_runtime::Cgroup;
 use berth_state::{ProcessId, Record};
 use ipnet::Ipv4Net;
@@ -111,6 +111,11 @@ impl<'a> Supervisor<'a> {
         let lan = Arc::new(Lan::create_in(&Namespace::current()?, &cluster.tag(), choice).await?);
         lan.reject(spec.pod_range).await?;
         lan.reject(spec.service_range).await?;
+        let (host, tag) = (Namespace::current()?, cluster.tag());
+        tokio::spawn(keep_repairing(lan.watchdog(&host, &tag).await?));
+        for fault in berth_network::obstacles(&host, &tag).await {
+            warn(format!("{fault:#}"));
+        }
         Ok(Self { cluster, spec, pki: Pki::at(&cluster.pki_folder()), cgroup, lan })
     }
 
@@ -232,6 +237,16 @@ fn own_executable() -> Result<PathBuf, Fault> {
 fn phase(name: &str) {
     tracing::info!("{name}");
     Report::Progress(Progress::Phase(name.into())).send();
+}
+
+async fn keep_repairing(mut watchdog: Watchdog) {
+    loop {
+        let repair = watchdog.next().await;
+        if !repair.restored.is_empty() {
+            tracing::warn!("NetworkRepaired: {repair}");
+        }
+        repair.faults.iter().for_each(|fault| tracing::warn!("{fault}"));
+    }
 }
 
 fn warn(text: String) {

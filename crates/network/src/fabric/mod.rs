@@ -11,9 +11,11 @@ mod wire;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
+use std::sync::Arc;
 
 use berth_fault::Fault;
 use ipnet::Ipv4Net;
+use tokio::sync::Mutex;
 
 use self::part::Observed;
 pub(crate) use self::part::Part;
@@ -79,6 +81,14 @@ impl Fabric {
             watched: Watched::default(),
             is_closed: false,
         })
+    }
+
+    /// The first step, in which anything that fails is the caller's failure.
+    pub async fn settle(mut self) -> Result<Arc<Mutex<Self>>, Fault> {
+        match self.converge().await?.into_iter().next() {
+            Some(fault) => Err(fault),
+            None => Ok(Arc::new(Mutex::new(self))),
+        }
     }
 
     /// Carries on past a part or a node that fails, and returns the faults that are new.
