@@ -179,6 +179,8 @@ impl Fabric {
                 seen.host.incumbents.extend(via.map(|via| (range, via)));
                 seen.parts.insert(Part::Route { range, link, via, metric });
             }
+            // Something has replaced one of ours.
+            _ if metric == self.tag.metric() => {}
             _ => seen.host.routes.push((range, via)),
         }
     }

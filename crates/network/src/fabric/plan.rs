@@ -54,10 +54,8 @@ pub(super) fn ipv4(ranges: &[IpNet]) -> impl Iterator<Item = Ipv4Net> {
 pub(super) fn plan(own_range: Ipv4Net, reach: Reach, cluster: &Cluster, host: &Host) -> Plan {
     let mut claims: Vec<_> = cluster.peers.iter().filter_map(Claim::of).collect();
     // Of two that overlap, a newcomer never displaces the one in use, nor a wide one a narrow one.
-    claims.sort_by_key(|claim| {
-        let is_new = host.incumbents.get(&claim.range) != Some(&claim.address);
-        (is_new, claim.range.hostmask(), &claim.peer.name)
-    });
+    claims
+        .sort_by_key(|claim| (!claim.is_incumbent(host), claim.range.hostmask(), &claim.peer.name));
     let mut taken = Taken::default();
     taken.ranges.insert(own_range, "this node");
     let mut plan = Plan::default();
@@ -97,6 +95,10 @@ impl<'a> Claim<'a> {
         Some(Self { peer, range: ipv4(&peer.pod_ranges).next()?, address })
     }
 
+    fn is_incumbent(self, host: &Host) -> bool {
+        host.incumbents.get(&self.range) == Some(&self.address)
+    }
+
     fn objection(self, cluster: &Cluster, host: &Host) -> Option<String> {
         let Self { range, address, .. } = self;
         let overlaps = |other: &Ipv4Net| other.contains(&range) || range.contains(other);
@@ -118,6 +120,9 @@ impl<'a> Claim<'a> {
         }
         if let Some((subnet, link)) = host.subnets.iter().find(|(subnet, _)| overlaps(subnet)) {
             return Some(format!("this host has {subnet} on {link}"));
+        }
+        if self.is_incumbent(host) {
+            return None;
         }
         // A wider route is no obstacle, nor is one that leads where ours would.
         let mut others = host.routes.iter().filter(|(_, via)| *via != Some(address));

@@ -7,7 +7,6 @@ mod sets;
 mod tunnel;
 
 use std::net::Ipv4Addr;
-use std::os::fd::AsFd;
 
 use berth_fault::{Code, Fault};
 use ipnet::Ipv4Net;
@@ -49,14 +48,14 @@ fn filter(hook: FilterHook, priority: Priority) -> BaseChain {
 
 impl Firewall {
     pub fn open(namespace: &Namespace, tag: Tag) -> Result<Self, Fault> {
-        let connection = Connection::new_in(namespace.as_fd()).to(|| "reach nftables")?;
-        Ok(Self { connection, tag, guards_tunnel: None })
+        Ok(Self { connection: netlink::nftables(namespace)?, tag, guards_tunnel: None })
     }
 
     /// Guards and masquerades `range`, which lies behind the tag's links and in which the host is
     /// `gateway`. An earlier daemon's table keeps what it knows of the cluster, and one transaction
     /// rewrites its rules in place, so no packet sees them half made.
     pub async fn install(&mut self, range: Ipv4Net, gateway: Ipv4Addr) -> Result<(), Fault> {
+        self.guards_tunnel = None;
         match self.update(range, gateway).await {
             Ok(true) => Ok(()),
             _ => self.replace(range, gateway).await,
@@ -80,6 +79,7 @@ impl Firewall {
     pub async fn replace(&mut self, range: Ipv4Net, gateway: Ipv4Addr) -> Result<(), Fault> {
         let table = self.tag.table();
         let what = || format!("write the nftables table {table}");
+        self.guards_tunnel = None;
         let mut batch = self.connection.transaction();
         let tables =
             netlink::dump(|| self.connection.list_tables_in(Family::Inet)).await.to(what)?;
@@ -88,7 +88,6 @@ impl Firewall {
         }
         batch = batch.add_table(&table, Family::Inet);
         batch = SETS.iter().fold(batch, |batch, name| batch.add_set(self.set(name)));
-        self.guards_tunnel = None;
         match self.ruleset(batch, range, gateway).to(what)?.commit(&self.connection).await {
             // The batch makes all that it refers to, so what is not found is a kind of expression.
             Err(error) if error.errno() == Some(libc::ENOENT) => {

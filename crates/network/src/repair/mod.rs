@@ -127,8 +127,11 @@ async fn mend(fabric: Arc<Mutex<Fabric>>, signs: Signs) -> Result<Repair, Fault>
     if !fabric.firewall.is_whole(range, gateway).await? {
         tables.insert(own.clone());
     }
-    if blind || tables.contains(&own) {
+    if tables.contains(&own) {
         fabric.firewall.replace(range, gateway).await?;
+    } else if blind {
+        // It is probably whole, and this way leaves no gap.
+        fabric.firewall.install(range, gateway).await?;
     }
     let faults = fabric.converge().await?;
     let named = tables.iter().map(|table| format!("the nftables table {table}"));

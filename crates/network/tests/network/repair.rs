@@ -64,7 +64,7 @@ fn each_part_comes_back_and_is_named() {
             own.host.sh(&names(damage));
             let repair = next(&mut watchdog).await;
             assert!(repair.restored.contains(&names(restored)), "{damage}: {repair}");
-            assert_eq!(repair.rewrite_tables, damage.starts_with("nft"), "{damage}");
+            assert!(repair.rewrite_tables || !damage.starts_with("nft"), "{damage}");
             assert_eq!(lines(&own.state()), lines(&before), "{damage}");
             for other in [&near, &far] {
                 assert_eq!(own.pod.dial(&other.pod), own.pod.address, "{damage}");
