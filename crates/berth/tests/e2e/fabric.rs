@@ -21,7 +21,7 @@ fn await_text(expected: &str, read: impl Fn() -> String) {
 
 fn service() -> serde_json::Value {
     let spec = json!({"selector": {"app": "server"}, "ports": [{"port": 80}]});
-    json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "server"}, "spec": spec})
+    json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "web"}, "spec": spec})
 }
 
 fn server(spec: serde_json::Value) -> serde_json::Value {
@@ -53,9 +53,8 @@ fn a_vxlan_cluster_carries_traffic_names_the_firewall_and_repairs_itself() {
         let on = |node: &str, script: &str| {
             run(&mut host.berth(&["cluster", "exec", "dev", node, "--", "sh", "-c", script]))
         };
-        let addresses =
-            [&server["status"]["podIP"], &kube.get("service/server")["spec"]["clusterIP"]]
-                .map(|address| address.as_str().unwrap().to_owned());
+        let addresses = [&server["status"]["podIP"], &kube.get("service/web")["spec"]["clusterIP"]]
+            .map(|address| address.as_str().unwrap().to_owned());
         let works = || {
             for address in &addresses {
                 await_text("500000", || in_client(&fetch(address)));
@@ -104,7 +103,7 @@ fn berth_run_repairs_the_pods_of_an_earlier_daemon() {
         let client = pod("client", "sleep 999", json!({}));
         host.apply(format!("{}\n---\n{}\n---\n{client}", server(json!({})), service()));
         let address = host.await_running("client")["status"]["podIP"].take();
-        let works = || await_text("500000", || host.exec("client", &fetch("server")));
+        let works = || await_text("500000", || host.exec("client", &fetch("web")));
         let log = || std::fs::read_to_string(host.state.join("run/daemon.log")).unwrap();
         works();
         kill(&["daemon"]);

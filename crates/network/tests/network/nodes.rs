@@ -61,8 +61,8 @@ async fn node(index: u8, routing: Routing) -> Node {
 }
 
 fn seen_from(own: usize, nodes: &[Node]) -> Cluster {
-    let others = (0..).zip(nodes).filter(|&(index, _)| usize::from(index) != own);
-    let peers = others.map(|(index, node): (u8, _)| berth_network::Peer {
+    let others = (0_u8..).zip(nodes).filter(|&(index, _)| usize::from(index) != own);
+    let peers = others.map(|(index, node)| berth_network::Peer {
         reach: Some(node.uplink.reach()),
         ..member(index, node.host.address)
     });

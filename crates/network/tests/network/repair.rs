@@ -80,7 +80,7 @@ fn the_tags_other_tables_are_watched_through_a_flood() {
         sh(&format!(
             "ln -s $(command -v nft) /run/berth-netlink
             {{
-                echo 'table ip berth-{TAG}-services {{ set all {{ type mark; elements = {{'
+                echo 'table ip berth-{TAG}-services {{ set marks {{ type mark; elements = {{'
                 seq -s, 30000
                 echo '}}; }}; }}'
             }} >/run/services"
@@ -91,14 +91,14 @@ fn the_tags_other_tables_are_watched_through_a_flood() {
         let repair = next(&mut watchdog).await;
         assert!(!repair.rewrite_tables, "{repair}");
 
-        sh(&format!("nft 'delete element ip berth-{TAG}-services all {{ 7 }}'"));
+        sh(&format!("nft 'delete element ip berth-{TAG}-services marks {{ 7 }}'"));
         let repair = next(&mut watchdog).await;
         assert!(repair.rewrite_tables && repair.culprits.contains("nft"), "{repair:?}");
 
         // Here the notice that matters is among those that are lost.
         sh(&format!(
             "sed -i s/berth-{TAG}-services/theirs/ /run/services
-            echo 'delete element ip berth-{TAG}-services all {{ 8 }}' >>/run/services
+            echo 'delete element ip berth-{TAG}-services marks {{ 8 }}' >>/run/services
             nft -f /run/services"
         ));
         assert!(next(&mut watchdog).await.rewrite_tables);
