@@ -98,12 +98,11 @@ impl Directory {
 
     pub fn is_among(&self, endpoint: &Endpoint, pods: &Pods) -> bool {
         let Endpoint { namespace, labels, .. } = endpoint;
-        let is_inside = || match (&pods.namespaces, self.namespaces.get(namespace)) {
-            (Namespaces::Named(name), _) => name == namespace,
-            (Namespaces::Labelled(selector), Some(labels)) => selector.matches(labels),
-            // Every namespace has this label, whether or not we have been told of it.
-            (Namespaces::Labelled(selector), None) => selector
-                .matches(&[("kubernetes.io/metadata.name".into(), namespace.clone())].into()),
+        let is_inside = || match &pods.namespaces {
+            Namespaces::Named(name) => name == namespace,
+            Namespaces::Labelled(selector) => {
+                self.namespaces.get(namespace).is_some_and(|labels| selector.matches(labels))
+            }
         };
         labels.as_ref().is_some_and(|labels| pods.labels.matches(labels)) && is_inside()
     }

@@ -46,6 +46,10 @@ impl Cluster {
     fn with(spec: Value) -> Self {
         let mut cluster = Self { planner: Planner::default() };
         cluster.planner.set_local(web(), None);
+        for name in ["shop", "kube-system"] {
+            let namespace = json!({"metadata": {"labels": {"kubernetes.io/metadata.name": name}}});
+            cluster.planner.set_namespace(name, Some(&from_value(namespace).unwrap()));
+        }
         cluster.policy("shop", spec);
         cluster
     }
@@ -167,6 +171,15 @@ fn a_pod_whose_labels_are_lost_is_shut_in() {
     let mut cluster = Cluster::with(json!({"podSelector": app("db"), "ingress": [{}]}));
     cluster.planner.set_local([(address(1), Endpoint::local("shop", None))].into(), None);
     cluster.check("Ingress .1 []");
+}
+
+#[test]
+fn a_namespace_that_is_unknown_matches_no_selector() {
+    let untainted = json!({"matchExpressions": [{"key": "taint", "operator": "DoesNotExist"}]});
+    let rule = json!({"from": [{"namespaceSelector": untainted}]});
+    let mut cluster = Cluster::with(json!({"ingress": [rule]}));
+    cluster.add(pod("bank", "db", 2));
+    cluster.check("Ingress .1 [{.1}]");
 }
 
 #[test]
