@@ -14,6 +14,7 @@ mod isolation;
 mod join;
 mod kube;
 mod kubectl;
+mod policy;
 mod postgres;
 mod recovery;
 mod registries;
