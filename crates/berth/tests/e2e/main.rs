@@ -22,5 +22,6 @@ mod resources;
 mod run;
 mod runtime;
 mod security;
+mod services;
 mod storage;
 mod streams;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use k8s_openapi::api::core::v1 as core;
-use k8s_openapi::api::{apps, batch, node, scheduling};
+use k8s_openapi::api::{apps, batch, discovery, node, scheduling};
 use kube::api::{ApiResource, DynamicObject};
 use kube::config::Kubeconfig;
 use kube::{Api, Client, Config, ResourceExt};
@@ -62,6 +62,7 @@ impl Cluster {
         let (namespace, name) = name.split_once('/').unwrap_or((namespace, name));
         let (resource, is_namespaced) = match kind {
             "configmap" => (ApiResource::erase::<core::ConfigMap>(&()), true),
+            "endpointslice" => (ApiResource::erase::<discovery::v1::EndpointSlice>(&()), true),
             "job" => (ApiResource::erase::<batch::v1::Job>(&()), true),
             "namespace" => (ApiResource::erase::<core::Namespace>(&()), false),
             "node" => (ApiResource::erase::<core::Node>(&()), false),

@@ -6,7 +6,6 @@ use std::fmt;
 
 use berth_network::services::{Changes, Frontend, Route};
 
-use super::frontends::title;
 use crate::key::PodKey;
 use crate::view::Name;
 
@@ -96,7 +95,7 @@ impl Claims {
 impl fmt::Display for Owner {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Service(name) => write!(f, "the Service {}", title(name)),
+            Self::Service(name) => write!(f, "the Service {name}"),
             Self::Pod(pod) => write!(f, "the pod {}/{}", pod.namespace, pod.name),
             Self::Dns => f.write_str("the node's DNS server"),
         }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
+use berth_fault::{Code, Fault};
 use berth_network::services::{Affinity, Frontend, Protocol, Route};
 use k8s_openapi::api::core::v1::{Service, ServicePort, ServiceSpec};
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
@@ -74,18 +75,15 @@ pub fn plan(service: &Service, slices: &[&EndpointSlice], node: &str) -> Plan {
 }
 
 /// Why the node serves nothing of a Service that has an address.
-pub fn refusal(service: &Service) -> Option<String> {
+pub fn refusal(service: &Service) -> Option<Fault> {
     let addresses: Vec<_> = cluster_ips(proxied(service)?).collect();
     let address = addresses.first().filter(|_| addresses.iter().all(IpAddr::is_ipv6))?;
-    Some(format!(
-        "the Service {} has only the IPv6 address {address}, and berth serves only IPv4: \
-         create it again with IPv4 among its ipFamilies",
-        title(&Name::of(service))
-    ))
-}
-
-pub fn title(Name { namespace, name }: &Name) -> String {
-    format!("{namespace}/{name}")
+    let summary = format!("berth cannot serve the Service {}", Name::of(service));
+    Some(
+        Fault::new(Code::AddressFamilyUnsupported, summary)
+            .evidence(format!("its only address is {address}, and berth is IPv4 only"))
+            .fix("create the Service again with IPv4 in spec.ipFamilies"),
+    )
 }
 
 pub fn protocol(name: Option<&str>) -> Option<Protocol> {
@@ -129,7 +127,7 @@ fn affinity(service: &Service, spec: &ServiceSpec, port: &ServicePort) -> Option
     let seconds = config.and_then(|config| config.client_ip.as_ref()?.timeout_seconds);
     let seconds = seconds.and_then(|seconds| u64::try_from(seconds).ok()).filter(|&s| s > 0);
     (spec.session_affinity.as_deref() == Some("ClientIP")).then(|| Affinity {
-        group: format!("{}:{}", title(&Name::of(service)), port.name.as_deref().unwrap_or("")),
+        group: format!("{}:{}", Name::of(service), port.name.as_deref().unwrap_or("")),
         timeout: Duration::from_secs(seconds.unwrap_or(DEFAULT_AFFINITY)),
     })
 }

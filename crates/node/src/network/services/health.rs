@@ -1,27 +1,20 @@
 //! Tells an outside load balancer whether this node has an endpoint of a Service.
 
 use std::collections::BTreeMap;
-use std::convert::Infallible;
 use std::io;
 use std::net::Ipv4Addr;
-use std::time::Duration;
 
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use berth_network::Namespace;
-use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::RETRY;
-use super::frontends::title;
 use crate::view::Name;
-
-const REQUEST_PATIENCE: Duration = Duration::from_secs(5);
 
 /// A Service's `healthCheckNodePort`, and how many of its ready endpoints are here.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,36 +44,30 @@ impl HealthServers {
 
 async fn serve(namespace: Namespace, service: Name, health: watch::Receiver<Health>) {
     let (port, mut has_warned) = (health.borrow().port, false);
-    loop {
-        let Err(error) = listen(&namespace, port, &service, &health).await;
-        if !std::mem::replace(&mut has_warned, true) {
-            let service = title(&service);
-            tracing::warn!("cannot answer health checks of {service} on port {port}: {error}");
+    // The port may still be that of a Service which has just given it up.
+    let listener = loop {
+        match listen(&namespace, port) {
+            Ok(listener) => break listener,
+            Err(_) if std::mem::replace(&mut has_warned, true) => {}
+            Err(error) => tracing::warn!("cannot answer checks of {service} on {port}: {error}"),
         }
         tokio::time::sleep(RETRY).await;
-    }
+    };
+    berth_daemon::accept(listener, |stream, _| {
+        let (service, health, mut withdrawn) = (service.clone(), health.clone(), health.clone());
+        let answer =
+            service_fn(move |_| std::future::ready(Ok(answer(&service, *health.borrow()))));
+        let stop = async move { _ = withdrawn.wait_for(|_| false).await };
+        berth_daemon::serve_http1(stream, answer, stop)
+    })
+    .await;
 }
 
-async fn listen(
-    namespace: &Namespace,
-    port: u16,
-    service: &Name,
-    health: &watch::Receiver<Health>,
-) -> io::Result<Infallible> {
+fn listen(namespace: &Namespace, port: u16) -> io::Result<TcpListener> {
     let listener =
         namespace.run(|| std::net::TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)))??;
     listener.set_nonblocking(true)?;
-    let listener = TcpListener::from_std(listener)?;
-    loop {
-        let (stream, _) = listener.accept().await?;
-        let (service, health) = (service.clone(), health.clone());
-        let answer = service_fn(move |_| {
-            std::future::ready(Ok::<_, Infallible>(answer(&service, *health.borrow())))
-        });
-        let mut http = http1::Builder::new();
-        http.timer(TokioTimer::new()).header_read_timeout(REQUEST_PATIENCE).keep_alive(false);
-        tokio::spawn(http.serve_connection(TokioIo::new(stream), answer));
-    }
+    TcpListener::from_std(listener)
 }
 
 /// In kube-proxy's form, which balancers read.

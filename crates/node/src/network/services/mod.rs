@@ -5,6 +5,8 @@ mod frontends;
 mod health;
 mod host_ports;
 mod task;
+#[cfg(test)]
+mod tests;
 
 use std::net::Ipv4Addr;
 use std::time::Duration;

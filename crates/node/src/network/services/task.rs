@@ -100,7 +100,7 @@ impl<'a> Task<'a> {
         let mut changed = self.take_slices();
         for change in self.services.take() {
             if let Some(refusal) = change.new.as_deref().and_then(frontends::refusal) {
-                self.warn("UnsupportedService", refusal);
+                self.warn(refusal.code.reason(), refusal.to_string());
             }
             changed.insert(change.name);
         }
