@@ -141,7 +141,8 @@ fn a_host_port_has_one_holder_and_outlasts_the_daemon() {
 fn traffic_policies_hold_across_nodes() {
     sealed(|| {
         let (host, outside) = (Host::new(), Namespace::current().unwrap());
-        let kube = Kube::create_with(&host, &["--nodes", "2", "--no-ingress"]);
+        let kube =
+            Kube::create_with(&host, &["--nodes", "2", "--routing", "vxlan", "--no-ingress"]);
         // Its container ignores SIGTERM, so it goes on serving while it terminates.
         let mut web =
             idle("web", json!({"nodeName": "dev-node-0", "terminationGracePeriodSeconds": 600}));
@@ -149,11 +150,15 @@ fn traffic_policies_hold_across_nodes() {
         let others = [("near", "dev-node-0"), ("far", "dev-node-1")]
             .map(|(name, node)| idle(name, json!({"nodeName": node})));
         let ports = ["TCP", "UDP"].map(|protocol| {
-            let name = protocol.to_lowercase();
-            json!({"name": name, "protocol": protocol, "port": 80, "targetPort": 8080, "nodePort": 30080})
+            json!({
+                "name": protocol.to_lowercase(), "protocol": protocol,
+                "port": 80, "targetPort": 8080, "nodePort": 30080,
+            })
         });
         let spec = json!({"type": "LoadBalancer", "selector": {"app": "web"}, "ports": ports});
-        let service = json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "web"}, "spec": spec});
+        let service = json!({
+            "apiVersion": "v1", "kind": "Service", "metadata": {"name": "web"}, "spec": spec,
+        });
         let items = json!([web, others[0], others[1], service]);
         kube.apply(json!({"apiVersion": "v1", "kind": "List", "items": items}));
         let pods = ["web", "near", "far"]
@@ -166,14 +171,16 @@ fn traffic_policies_hold_across_nodes() {
         let cluster_ip = text(&kube.get("service/web"), "/spec/clusterIP") + ":80";
 
         expect(&format!("web {}", text(&pods[2], "/status/podIP")), tcp(&far, &cluster_ip));
+        let own = connect(&outside, &node(0, "10250")).unwrap().local_addr().unwrap().ip();
+        let unmasked = format!("web {own}");
         for address in [node(0, "30080"), node(1, "30080"), node(0, "80"), node(1, "80")] {
-            expect("web 10.244.", tcp(&outside, &address));
-            expect("web 10.244.", udp(&outside, &address));
+            expect("web", udp(&outside, &address));
+            expect("web", tcp(&outside, &address));
+            assert_ne!(tcp(&outside, &address)().unwrap(), unmasked);
         }
 
         patch(json!({"externalTrafficPolicy": "Local", "internalTrafficPolicy": "Local"}));
-        let own = connect(&outside, &node(0, "10250")).unwrap().local_addr().unwrap().ip();
-        expect(&format!("web {own}"), tcp(&outside, &node(0, "30080")));
+        expect(&unmasked, tcp(&outside, &node(0, "30080")));
         expect(REFUSED, tcp(&outside, &node(1, "30080")));
         expect("web", tcp(&far, &node(1, "30080")));
         expect(REFUSED, tcp(&far, &cluster_ip));

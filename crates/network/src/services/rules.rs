@@ -112,7 +112,8 @@ impl Rules<'_> {
         let pair = [(sets::SOURCE, WORDS[0]), (sets::DESTINATION, WORDS[1])];
         let pair = pair.map(|(offset, word)| sets::load_address(offset, word));
         self.block("postrouting", |rule| {
-            let translated = rule.clone().match_ct_status(CtStatus::DST_NAT);
+            let translated =
+                not_local(rule.clone().match_ct_status(CtStatus::DST_NAT), FibFlags::DADDR);
             Ok(vec![
                 masquerade(load(translated, pair).expr(LookupExpr::new(sets::HAIRPINS, WORDS[0]))),
                 rule.clone().match_mark_masked(0, MASQUERADE).accept(),

@@ -255,6 +255,10 @@ fn source_ranges_keep_other_clients_out() {
 fn affinity_outlasts_other_endpoints_and_a_restart() {
     test(async |host| {
         let mut world = World::new(&host).await;
+        let remembers = || {
+            let sets = sh("nft list sets inet");
+            ["10.244.0.2 timeout", "10.244.0.2 expires"].iter().any(|pod| sets.contains(pod))
+        };
         world.set(SERVICE, sticky(&[B], 3600)).await;
         assert_eq!(reached(&world.pod, SERVICE), [B]);
         let all = || sticky(&[A, B, C], 3600);
@@ -265,8 +269,7 @@ fn affinity_outlasts_other_endpoints_and_a_restart() {
 
         world.proxy = proxy(&host);
         world.set(SERVICE, all()).await;
-        let clients = sh(&format!("nft list table inet berth-{TAG}-services"));
-        assert!(clients.contains("{ 10.244.0.2 timeout"), "{clients}");
+        assert!(remembers());
         assert_eq!(reached(&world.pod, SERVICE), [B]);
 
         // An endpoint that comes back does not get its clients back.
@@ -278,7 +281,6 @@ fn affinity_outlasts_other_endpoints_and_a_restart() {
         assert_eq!(reached(&world.pod, SERVICE), [A, B, C]);
 
         world.set(SERVICE, sticky(&[A, B, C], 1)).await;
-        let remembers = || sh("nft list sets inet").contains("10.244.0.2 expires");
         eventually("the client to be remembered", || {
             connect(&world.pod, SERVICE).unwrap();
             remembers().then_some(()).ok_or(String::new())

@@ -66,7 +66,7 @@ struct StockNode(tempfile::TempDir);
 impl StockNode {
     fn start() -> Self {
         let node = Self(tempfile::tempdir_in("/var/tmp").unwrap());
-        run(node.command("up").env("REF_PROXY", "none").env("REF_LIFETIME", "3600"));
+        run(node.command("up").env("REF_LIFETIME", "3600"));
         node
     }
 
