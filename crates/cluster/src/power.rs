@@ -97,7 +97,7 @@ impl Cluster {
         for node in &spec.nodes {
             let record = self.process_record(&self.name().node(node.index));
             let Some(Process(daemon)) = Process::load_live(&record) else { continue };
-            exits.extend(daemon.open().and_then(|pidfd| AsyncFd::new(pidfd).ok()));
+            exits.extend(daemon.open().and_then(|pidfd| berth_runtime::register(pidfd).ok()));
             // The daemon ends its pods as a deletion would, and exits.
             daemon.signal(Signal::USR1);
         }

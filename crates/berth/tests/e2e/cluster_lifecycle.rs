@@ -150,6 +150,13 @@ fn a_failed_or_interrupted_create_leaves_only_its_logs() {
         let died = failure(&mut state.create_with_etcd("echo the disk is on fire >&2; exit 3"));
         check(died, &["etcd exited", "exit status: 3", "the disk is on fire"]);
 
+        let copy = scratch();
+        run(state.cluster(&["logs", "dev"]).arg(&copy));
+        assert_eq!(fs::read_to_string(copy.join("etcd.log")).unwrap(), "the disk is on fire\n");
+
+        let late = failure(state.create_with_etcd("exec /bin/sleep 600").args(["--timeout", "1s"]));
+        check(late, &["timed out after 1s while creating dev"]);
+
         let create = state.start_stuck();
         sh(&format!("kill -INT {}", create.id()));
         let output = create.wait_with_output().unwrap();

@@ -2,6 +2,7 @@
 
 mod cases;
 mod cluster_lifecycle;
+mod clusters;
 mod dns;
 mod doctor;
 mod download;

@@ -14,7 +14,7 @@ use k8s_openapi::api::core::v1::Node;
 use kube::runtime::{WatchStreamExt, reflector, watcher};
 use tokio::sync::watch;
 
-use crate::api::ready_condition;
+use crate::api::{pod_range_of, ready_condition};
 
 const RETRY: Duration = Duration::from_secs(1);
 
@@ -36,12 +36,12 @@ impl Routes {
             let Some(address) = addresses.find(|address: &Ipv4Addr| lan.contains(address)) else {
                 continue;
             };
-            let spec = node.spec.as_ref();
-            let pods = spec.and_then(|spec| spec.pod_cidr.as_ref()?.parse().ok());
-            via.extend(pods.map(|pods: Ipv4Net| (pods, address)));
+            via.extend(pod_range_of(node).map(|pods| (pods, address)));
             let is_down = ready_condition(node).is_none_or(|ready| ready.status != "True");
             // A cordoned node may be about to go.
-            ranked.push((is_down, spec.and_then(|spec| spec.unschedulable) == Some(true), address));
+            let is_cordoned =
+                node.spec.as_ref().is_some_and(|spec| spec.unschedulable == Some(true));
+            ranked.push((is_down, is_cordoned, address));
         }
         ranked.sort_unstable();
         let nodes: Vec<_> = ranked.into_iter().map(|(.., address)| address).collect();

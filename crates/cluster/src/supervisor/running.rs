@@ -35,7 +35,7 @@ impl Supervisor<'_> {
         api: &Api,
         node: &mut Node,
     ) -> Result<(), Fault> {
-        let register = || api.register_node(&node.name, &node.settings);
+        let register = || api.register_node(&node.name, &node.settings, self.spec.pod_range);
         node.stale_report = services.wait_for(API_SERVER, "accept a Node", register).await?;
         services.start(&node.name, self.node_daemon(node)?)
     }
@@ -119,6 +119,7 @@ impl Supervisor<'_> {
         paths.extend(
             ["kubeconfig", "crt", "key"].map(|end| self.pki.path(&format!("{name}.{end}"))),
         );
+        paths.push(self.cluster.process_record(&name));
         blocking(move || paths.iter().try_for_each(|path| files::remove(path))).await?;
         self.spec.nodes.retain(|node| node.index != index);
         self.save_spec()

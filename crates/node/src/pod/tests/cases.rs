@@ -241,3 +241,18 @@ fn an_unsupported_field_holds_the_pod_and_can_still_be_deleted() {
     machine.delete(30);
     check(&mut machine, "Failed: finish");
 }
+
+#[test]
+fn a_halt_ends_the_sidecars_last_and_leaves_every_container_owed_a_run() {
+    let spec = json!({"restartPolicy": "OnFailure", "initContainers": [sidecar("proxy")]});
+    let mut machine = Machine::new(pod(spec));
+    check(&mut machine, "Running: launch proxy, launch app");
+    machine.desired.halted = true;
+    check(&mut machine, "Running: stop app by 30, wake at 30");
+    machine.exit("app", 0);
+    check(&mut machine, "Running: stop proxy by 30, wake at 30");
+    machine.exit("proxy", 0);
+    check(&mut machine, "Running: ");
+    machine.desired.halted = false;
+    check(&mut machine, "Running: launch proxy, launch app");
+}
