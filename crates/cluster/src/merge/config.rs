@@ -81,9 +81,12 @@ impl Config {
         let reads_back = |yaml: &String| {
             Self::parse("", yaml.as_bytes()).is_ok_and(|read| read.fields == self.fields)
         };
+        // Scripts expect each key on one line with its value, as kubectl writes them.
+        let unfolded = serde_saphyr::ser_options! { prefer_block_scalars: false };
+        let yaml = serde_saphyr::to_string_with_options(&self.fields, unfolded);
         // JSON is YAML too, and no dialect takes one of its strings for anything else.
-        let body = (serde_saphyr::to_string(&self.fields).ok().filter(reads_back))
-            .unwrap_or_else(|| format!("{:#}\n", json!(self.fields)));
+        let body =
+            (yaml.ok().filter(reads_back)).unwrap_or_else(|| format!("{:#}\n", json!(self.fields)));
         self.comments.iter().map(|line| format!("{line}\n")).chain([body]).collect()
     }
 

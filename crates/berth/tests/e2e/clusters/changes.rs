@@ -4,7 +4,7 @@ use std::fs;
 use std::net::{Ipv4Addr, TcpListener};
 
 use berth_network::Namespace;
-use berth_rig::{eventually, run, sh};
+use berth_rig::{eventually, sh};
 use serde_json::json;
 
 use super::{Dev, await_page, check_web_is_reached, server};
@@ -20,14 +20,7 @@ pub fn check_resizing(dev: &Dev) {
     dev.kube.apply(server("guarded", 3, json!({})));
     dev.kube.run("create poddisruptionbudget guard --selector=app=guarded --min-available=1");
     dev.kube.await_field("poddisruptionbudget/guard", "/status/currentHealthy", 1);
-    let proxied =
-        "get --request-timeout=5s --raw /api/v1/namespaces/default/pods/guarded:80/proxy/";
-    eventually("the API server to reach the new node's pod", || {
-        match parts(dev.kube.kubectl(&proxied.split(' ').collect::<Vec<_>>()).output().unwrap()) {
-            (0, page, _) if page == "guarded\n" => Ok(()),
-            other => Err(format!("{other:?}")),
-        }
-    });
+    dev.await_output("get --raw /api/v1/namespaces/default/pods/guarded:80/proxy/", "guarded\n");
 
     // On a slow machine, the time may be up before the first eviction has been refused.
     eventually("the budget to be named", || {
@@ -122,16 +115,10 @@ pub fn check_reboot(dev: &Dev) {
     assert_eq!(fs::read_to_string(dev.project.join("shared/new")).unwrap(), "pod\n");
     check_web_is_reached(dev);
     await_page(&Namespace::current().unwrap(), "127.0.0.1:8081", "batch");
-    run(&mut dev.kube.kubectl(&["get", "--raw", "/apis/metrics.k8s.io/v1beta1"]));
+    dev.kube.run("get --raw /apis/metrics.k8s.io/v1beta1");
 }
 
 #[track_caller]
 fn await_life(dev: &Dev, expected: &str) {
-    let read = ["exec", "--request-timeout=10s", "store", "--", "cat", "/data/life"];
-    eventually("the pod's volume to tell its life", || {
-        match parts(dev.kube.kubectl(&read).output().unwrap()) {
-            (0, life, _) if life == expected => Ok(()),
-            other => Err(format!("{other:?}")),
-        }
-    });
+    dev.await_output("exec store -- cat /data/life", expected);
 }

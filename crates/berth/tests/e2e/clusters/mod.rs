@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 
 use crate::download::failure;
 use crate::footprint::{assert_leaves, footprint};
-use crate::host::{Host, pids, pod};
+use crate::host::{Host, parts, pids, pod};
 use crate::kube::Kube;
 
 const CONFIG: &str = "\
@@ -69,6 +69,7 @@ fn a_configured_cluster_is_reached_resized_stopped_started_and_deleted() {
         check_ways_in(&dev);
         assert_eq!(dev.with_own_kubeconfig("get nodes -o name").lines().count(), 3);
         assert_eq!(dev.with_own_kubeconfig("config get-contexts -o name"), "berth-dev\nwork\n");
+        assert!(fs::read_to_string(&own).unwrap().contains("client-key-data: LS0t"));
         changes::check_resizing(&dev);
         changes::check_stop_and_start(&dev);
         changes::check_reboot(&dev);
@@ -170,9 +171,8 @@ fn check_web_is_reached(dev: &Dev) {
     let address = dev.kube.run("get service web -o jsonpath={.spec.clusterIP}");
     let control_plane = network_of(&["--service-node-port-range=30080-30090"]);
     await_page(&control_plane, &format!("{address}:80"), "web");
-    let proxied =
-        "get --request-timeout=30s --raw /api/v1/namespaces/default/services/web:80/proxy/";
-    assert_eq!(dev.kube.run(proxied), "web\n");
+    let proxied = "get --raw /api/v1/namespaces/default/services/web:80/proxy/";
+    dev.await_output(proxied, "web\n");
 }
 
 fn check_logs(dev: &Dev) {
@@ -204,6 +204,17 @@ impl Dev {
     #[track_caller]
     fn on_node(&self, index: u8, script: &str) -> String {
         run(self.command(&format!("exec dev node-{index} -- sh -ec")).arg(script))
+    }
+
+    /// Repeats a kubectl command until it prints `expected`.
+    #[track_caller]
+    fn await_output(&self, arguments: &str, expected: &str) {
+        let mut kubectl = self.kube.kubectl(&["--request-timeout=10s"]);
+        kubectl.args(arguments.split(' '));
+        eventually(arguments, || match parts(kubectl.output().unwrap()) {
+            (0, output, _) if output == expected => Ok(()),
+            other => Err(format!("{other:?}")),
+        });
     }
 
     #[track_caller]
