@@ -40,7 +40,7 @@ const CALL_LIMIT: Duration = Duration::from_secs(30);
 pub type ContainerLogs<'a> = &'a dyn Fn(PathBuf) -> Vec<(PathBuf, PathBuf)>;
 
 impl Cluster {
-    /// Copies what there is into `folder`. A cluster that is broken, stopped or never came up has less.
+    /// Copies what there is into `folder`. A cluster that is stopped, or never came up, has less.
     pub async fn export_logs(
         &self,
         folder: &Path,

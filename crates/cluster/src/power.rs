@@ -29,8 +29,8 @@ impl Cluster {
         self.wind_down(&spec, progress, hurry).await
     }
 
-    /// Returns when a pod can start, and says whether the cluster had to be started. After a failure
-    /// it is stopped.
+    /// Returns when a pod can start, and says whether the cluster had to be started. After a
+    /// failure it is stopped.
     pub async fn start(
         &self,
         supervisor: Command,

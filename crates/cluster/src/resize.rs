@@ -16,7 +16,7 @@ use crate::supervisor::Request;
 use crate::{Interrupt, Progress, ranges};
 
 impl Cluster {
-    /// Returns the new node's name once a pod can start on it. After a failure there is no new node.
+    /// Returns the new node's name once a pod can start on it. A failure leaves no new node.
     pub async fn add_node(
         &self,
         settings: NodeSettings,

@@ -48,7 +48,8 @@ pub fn check_stop_and_start(dev: &Dev) {
     let claim =
         json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1"}}});
     dev.kube.apply(json!({
-        "apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "data"}, "spec": claim,
+        "apiVersion": "v1", "kind": "PersistentVolumeClaim",
+        "metadata": {"name": "data"}, "spec": claim,
     }));
     let hook = json!({"preStop": {"exec": {"command": ["sh", "-c", "echo ended >>/data/life"]}}});
     let spec = json!({
@@ -94,7 +95,7 @@ pub fn check_reboot(dev: &Dev) {
     kill(&["cluster", "supervise", "dev"]);
     eventually("the cluster's processes and cgroups to go", || {
         let left = sh("cd /sys/fs/cgroup
-            kill -9 $(find . -path '*/berth-*' -name cgroup.procs -exec cat {} +) 2>/dev/null || true
+            kill -9 $(find . -path '*/berth-*' -name cgroup.procs -exec cat {} +) || true
             find . -depth -type d -path '*/berth-*' -exec rmdir {} + 2>&1 || true");
         left.is_empty().then_some(()).ok_or(left)
     });

@@ -117,7 +117,9 @@ fn check_volumes(dev: &Dev) {
     let mounts = names.map(|name| json!({"name": name, "mountPath": format!("/{name}")}));
     let script = "echo pod >/shared/new && echo pod >/kept-on-a-node/new && \
                   test -s /reference/note && ! touch /reference/other";
-    let spec = json!({"nodeName": "dev-node-1", "volumes": volumes, "container": {"volumeMounts": mounts}});
+    let spec = json!({
+        "nodeName": "dev-node-1", "volumes": volumes, "container": {"volumeMounts": mounts},
+    });
     dev.kube.apply(pod("writer", script, spec));
     dev.kube.await_field("pod/writer", "/status/phase", "Succeeded");
     assert_eq!(fs::read_to_string(dev.project.join("shared/new")).unwrap(), "pod\n");
