@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::commands::{
-    apply, cluster, controller, doctor, exec, get, image, ingress, logs, node, probe, run,
+    apply, check, cluster, controller, doctor, exec, get, image, ingress, logs, node, probe, run,
 };
 use crate::{Context, block_on, local};
 
@@ -50,6 +50,8 @@ enum Command {
     /// Create and manage local Kubernetes clusters
     #[command(subcommand)]
     Cluster(cluster::Command),
+    /// Prove the pod network with real pods
+    Check(check::Args),
     /// Be a node of an existing cluster
     Node(node::Args),
     /// Give a cluster local volumes, metrics and load balancers
@@ -87,6 +89,7 @@ impl Cli {
             Command::Doctor(args) => return doctor::run(&args),
             Command::Image(command) => block_on(image::run(command, &context))?,
             Command::Cluster(command) => return cluster::run(command, &context),
+            Command::Check(args) => return block_on(check::run(args, &context)),
             Command::Node(args) => block_on(node::run(args, &context))?,
             Command::Controller(args) => block_on(controller::run(args))?,
             Command::Ingress(args) => block_on(ingress::run(args))?,
@@ -113,6 +116,7 @@ impl Command {
             Self::Run(_) | Self::Image(_) | Self::Node(_) | Self::Daemon => true,
             Self::Apply(apply::Args { place, .. })
             | Self::Delete(apply::DeleteArgs { objects: apply::Args { place, .. }, .. })
+            | Self::Check(check::Args { place, .. })
             | Self::Get(get::Args { place, .. })
             | Self::Logs(logs::Args { place, .. })
             | Self::Exec(exec::Args { place, .. }) => place.is_local(),

@@ -4,6 +4,7 @@
 mod cli;
 mod commands;
 mod context;
+mod interrupts;
 mod local;
 mod progress;
 mod reach;

@@ -1,6 +1,6 @@
-//! A pod in a few words, as `kubectl get pods` has it.
+//! A pod or a node in a few words, as `kubectl get` has it.
 
-use k8s_openapi::api::core::v1::{ContainerState, ContainerStatus, Pod};
+use k8s_openapi::api::core::v1::{ContainerState, ContainerStatus, Node, Pod};
 
 /// Init containers first.
 pub fn statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
@@ -94,4 +94,9 @@ pub fn container<'a>(pod: &'a Pod, named: Option<&'a str>) -> &'a str {
     let first =
         pod.spec.as_ref().and_then(|spec| spec.containers.first()).map(|container| &container.name);
     named.or(annotated.or(first).map(String::as_str)).unwrap_or_default()
+}
+
+pub fn is_node_ready(node: &Node) -> bool {
+    let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    conditions.any(|each| each.type_ == "Ready" && each.status == "True")
 }

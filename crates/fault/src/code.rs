@@ -142,6 +142,18 @@ catalogue! {
     /// The Ingress proxy cannot start, or has no address.
     IngressUnavailable,
 
+    // What `berth check` finds
+    /// One of the check's own pods did not run.
+    CheckPodFailed,
+    /// Packets do not get from one pod or node to another.
+    PacketsDropped,
+    /// Small packets get through, and those of the pod's full MTU do not.
+    LargePacketsDropped,
+    /// The cluster's DNS server does not answer, or answers wrongly.
+    ClusterDnsBroken,
+    /// A NetworkPolicy blocks what it allows, or lets through what it denies.
+    PolicyMisapplied,
+
     // Programs
     /// The program lacks execute permission, is not a file, or is on a `noexec` mount.
     ProgramNotExecutable,

@@ -176,11 +176,7 @@ fn service_columns(service: &Service) -> Vec<Column> {
 
 fn node_columns(node: &Node) -> Vec<Column> {
     let status = node.status.clone().unwrap_or_default();
-    let ready = status
-        .conditions
-        .iter()
-        .flatten()
-        .any(|each| each.type_ == "Ready" && each.status == "True");
+    let ready = summary::is_node_ready(node);
     let address = status.addresses.iter().flatten().find(|each| each.type_ == "InternalIP");
     let info = status.node_info.clone().unwrap_or_default();
     vec![

@@ -1,6 +1,7 @@
 //! One module for each command: its arguments, and what it prints.
 
 pub mod apply;
+pub mod check;
 pub mod cluster;
 pub mod controller;
 pub mod doctor;

@@ -13,11 +13,11 @@ use berth_manifest::{Object, ObjectKey};
 use berth_node::TenantName;
 use berth_node::source::files::{Outcome, is_among};
 use k8s_openapi::api::core::v1::Pod;
-use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use self::output::Output;
 use self::report::{Report, Standing};
 use super::apply::{self, Files};
+use crate::interrupts::Interrupts;
 use crate::local::{self, Daemon};
 use crate::{Context, Usage, progress, reach};
 
@@ -144,21 +144,4 @@ async fn fetch_images(pods: &[Pod], context: &Context) -> anyhow::Result<()> {
         }
     }
     Ok(())
-}
-
-/// Ctrl-C, `kill`, and a terminal that has closed.
-struct Interrupts([Signal; 3]);
-
-impl Interrupts {
-    fn catch() -> std::io::Result<Self> {
-        Ok(Self([
-            signal(SignalKind::interrupt())?,
-            signal(SignalKind::terminate())?,
-            signal(SignalKind::hangup())?,
-        ]))
-    }
-
-    async fn next(&mut self) {
-        futures::future::select_all(self.0.iter_mut().map(|signal| Box::pin(signal.recv()))).await;
-    }
 }
