@@ -1,13 +1,24 @@
-# A server, and a client that reaches it. The image is built into berth, so this
-# needs no registry:
+# A server, and a client that reaches it by the name of its Service. The image
+# is built into berth, so this needs no registry:
 #
 #   sudo berth run -f examples/hello.yaml
-#
-# Under `berth run`, the pods of a namespace find each other by name.
+apiVersion: v1
+kind: Service
+metadata:
+  name: hello
+spec:
+  selector:
+    app: hello
+  ports:
+    - port: 80
+      targetPort: 8080
+---
 apiVersion: v1
 kind: Pod
 metadata:
   name: server
+  labels:
+    app: hello
 spec:
   restartPolicy: Never
   containers:
@@ -24,4 +35,4 @@ spec:
   containers:
     - name: client
       image: localhost/berth/probe
-      args: [dial, "server:8080"]
+      args: [dial, hello]

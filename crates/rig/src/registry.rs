@@ -12,6 +12,8 @@ use crate::{eventually, require, run, scratch};
 pub struct Options {
     /// Listen here instead.
     pub address: Option<Ipv4Addr>,
+    /// Listen at this port, and not at any free one.
+    pub port: Option<u16>,
     /// Ask for this user and password, by basic authentication.
     pub login: Option<(String, String)>,
     /// More settings, such as `REGISTRY_HTTP_TLS_KEY`.
@@ -40,9 +42,10 @@ impl Registry {
         })
     }
 
-    pub fn start_with(Options { address, login, environment }: Options) -> Self {
+    pub fn start_with(Options { address, port, login, environment }: Options) -> Self {
         let folder = scratch();
-        let address = free_address(address.unwrap_or(Ipv4Addr::LOCALHOST));
+        let address = address.unwrap_or(Ipv4Addr::LOCALHOST);
+        let address = port.map_or_else(|| free_address(address), |port| (address, port).into());
         let mut config = format!(
             "version: 0.1\nhttp: {{addr: '{address}'}}\nstorage: {{filesystem: {{rootdirectory: data}}}}\n"
         );

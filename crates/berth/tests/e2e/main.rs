@@ -1,12 +1,14 @@
 //! End-to-end tests: the real binary and the real kubectl, each test on a sealed host of its own.
 
 mod cases;
+mod check;
 mod cluster_lifecycle;
 mod clusters;
 mod dns;
 mod doctor;
 mod download;
 mod fabric;
+mod edit_loop;
 mod footprint;
 mod helm;
 mod host;
@@ -21,6 +23,7 @@ mod recovery;
 mod registries;
 mod resources;
 mod run;
+mod run_services;
 mod runtime;
 mod security;
 mod services;

@@ -71,6 +71,7 @@ fn the_example_answers_and_leaves_nothing() {
         let (status, stdout, stderr) = parts(host.berth(&["run", "-f", HELLO]).output().unwrap());
         assert_eq!(status, 0, "{stderr}");
         assert!(stdout.contains("[client] Hello from server at 10."), "{stdout}");
+        assert!(stderr.contains("service/hello is at hello.default:80 for pods, 10."), "{stderr}");
         for name in ["server", "client"] {
             assert!(stderr.contains(&format!("pod/{name} started in ")), "{stderr}");
         }

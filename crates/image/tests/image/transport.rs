@@ -39,7 +39,7 @@ fn tls_options(certificates: &Path) -> Options {
         ("REGISTRY_HTTP_TLS_CERTIFICATE", file("leaf.cert")),
         ("REGISTRY_HTTP_TLS_KEY", file("leaf.key")),
     ];
-    Options { address: Some(HOST_ADDRESS), environment, login: None }
+    Options { address: Some(HOST_ADDRESS), environment, ..Options::default() }
 }
 
 fn with_tls(settings: &str) -> Node {

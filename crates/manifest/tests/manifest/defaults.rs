@@ -58,6 +58,19 @@ fn secret() {
 }
 
 #[test]
+fn services_and_their_endpoints() {
+    check("service", "service/web");
+    check("headless", "service/database");
+    check("slice", "endpointslice.discovery.k8s.io/database");
+}
+
+#[test]
+fn policy_and_namespace() {
+    check("policy", "networkpolicy.networking.k8s.io/guard");
+    check("namespace", "namespace/shop");
+}
+
+#[test]
 fn generated_names_differ_and_fit_a_hostname() {
     let prefix = "a".repeat(70);
     let text = format!("---\napiVersion: v1\nkind: Secret\nmetadata: {{generateName: {prefix}}}\n");

@@ -13,6 +13,11 @@ const SAMPLES: &[&str] = &[
     include_str!("data/deployment.json"),
     include_str!("data/configmap.yaml"),
     include_str!("data/secret.yaml"),
+    include_str!("data/service.yaml"),
+    include_str!("data/headless.yaml"),
+    include_str!("data/slice.yaml"),
+    include_str!("data/policy.yaml"),
+    include_str!("data/namespace.yaml"),
 ];
 
 const PIECES: &str =

@@ -45,7 +45,13 @@ impl<'a> Site<'a> {
         let namespace = serde_json::from_value(objects::namespace(&self.namespace))?;
         let namespaces = Api::<Namespace>::all(client.clone());
         let created = namespaces.create(&<_>::default(), &namespace).await;
-        created.map(drop).context("cannot create a namespace for the check")
+        created.context("cannot create a namespace for the check")?;
+        // No pod is admitted without it. If the controller has been quicker, so much the better.
+        let account: ServiceAccount =
+            serde_json::from_value(json!({"metadata": {"name": "default"}}))?;
+        let accounts = Api::namespaced(client.clone(), &self.namespace);
+        _ = accounts.create(&<_>::default(), &account).await;
+        Ok(())
     }
 
     /// Does not wait for a cluster to finish with the namespace, which takes it some seconds.
@@ -96,12 +102,6 @@ impl<'a> Site<'a> {
             Daemon::start(self.context).await?.client.apply(objects, true).await?;
             return Ok(());
         };
-        // A pod is not admitted without it, and the controller that makes it may be slower.
-        let account: ServiceAccount =
-            serde_json::from_value(json!({"metadata": {"name": "default"}}))?;
-        _ = Api::namespaced(client.clone(), &self.namespace)
-            .create(&<_>::default(), &account)
-            .await;
         let creations = objects.into_iter().map(|object| create(client, &self.namespace, object));
         futures::stream::iter(creations).buffer_unordered(PARALLEL).try_collect().await
     }
