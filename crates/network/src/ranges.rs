@@ -41,7 +41,18 @@ pub async fn claim_range(
 /// Claims the very range that `tag` had before a reboot, if nothing has taken it since.
 pub async fn reclaim_range(namespace: &Namespace, tag: &str, range: Ipv4Net) -> Result<(), Fault> {
     let (namespace, tag) = (namespace.clone(), Tag::parse(tag)?);
-    Worker::start()?.run(async move { hold(&netlink::links(&namespace)?, tag, range).await }).await
+    let job = async move {
+        let links = netlink::links(&namespace)?;
+        let routes = read(&links).await?;
+        // Nobody has asked for this range, so even a wider route, such as a VPN's, comes first.
+        match routes.iter().find(|route| route.owner == Owner::Host && route.overlaps(range)) {
+            Some(obstacle) if !routes.iter().any(|route| route.is_held_by(tag)) => {
+                Err(obstacle.collision(range))
+            }
+            _ => hold(&links, tag, range).await,
+        }
+    };
+    Worker::start()?.run(job).await
 }
 
 /// The networks that the host has a route for, in any table. A default route is none.

@@ -32,7 +32,7 @@ const FINDINGS_SHOWN: usize = 3;
 #[derive(clap::Args)]
 pub struct Args {
     /// Give up after this long. A path counts as broken after a sixth of it
-    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
+    #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = timeout)]
     timeout: Duration,
     #[arg(short, long, value_name = "FORMAT")]
     output: Option<Format>,
@@ -45,12 +45,10 @@ enum Format {
     Json,
 }
 
-/// `90`, `90s` or `2m`.
-fn seconds(text: &str) -> Result<Duration, String> {
-    let given = text.parse().map(jiff::SignedDuration::from_secs).or_else(|_| text.parse());
-    (given.ok().filter(|time| (15..=3600).contains(&time.as_secs())))
-        .map(|time| time.unsigned_abs())
-        .ok_or_else(|| "expected a time from 15 seconds to an hour, such as 90 or 2m".into())
+fn timeout(text: &str) -> Result<Duration, String> {
+    Some(super::cluster::duration(text)?)
+        .filter(|time| (15..=3600).contains(&time.as_secs()))
+        .ok_or_else(|| "it must be from 15s to 1h".into())
 }
 
 pub async fn run(args: Args, context: &Context) -> anyhow::Result<ExitCode> {

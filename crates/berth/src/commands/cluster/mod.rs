@@ -17,7 +17,8 @@ use berth_fault::{Code, Fault};
 use berth_node::NodeFolder;
 
 use crate::Context;
-use options::{Downloads, NodeFlags, Options, duration};
+pub use options::duration;
+use options::{Downloads, NodeFlags, Options};
 use phases::{interrupt, showing};
 
 #[derive(Debug, clap::Subcommand)]
