@@ -1,11 +1,15 @@
 # Entries that plainly report a failure, and that neither a known sign nor the clue `noise` claims.
-# Beside a known fault they are mostly its consequences, and so are left out.
+# Beside a known fault most are its consequences, and so are a last resort.
 
 - code: unknown
   summary: something failed that the doctor does not recognise
   fix: read the entries quoted here, and search the issues of the program that wrote them
   until: [started, node-ready]
   signs:
+    # This event carries its own cause, so it is news even beside a known fault.
+    - text: |
+        Warning FailedCreatePodSandBox
+      suspected: true
     - text: |
         Warning (Failed|InspectFailed|Evicted|ErrImage|NetworkNotReady|ProviderFailed|UnexpectedAdmissionError)
         (Failed to create pod sandbox|Failed create pod sandbox|OCI runtime create failed|Error response from daemon)

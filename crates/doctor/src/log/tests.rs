@@ -176,6 +176,18 @@ fn repeats_are_folded_and_every_fault_is_reported() {
 }
 
 #[test]
+fn a_known_fault_does_not_hide_an_unknown_one() {
+    let codes = |errors: &[&str]| {
+        let event = |error| format!("Warning  FailedCreatePodSandBox  failed (add): {error}\n");
+        let log: String = errors.iter().map(event).collect();
+        let report = report(format!("Normal  AddedInterface\n{log}").as_bytes());
+        report.findings().iter().map(|finding| finding.code).collect::<Vec<_>>()
+    };
+    assert_eq!(codes(&["port not found"]), [Code::CniRepeatedAdd]);
+    assert_eq!(codes(&["too cold", "port not found"]), [Code::CniRepeatedAdd, Code::Unknown]);
+}
+
+#[test]
 fn no_secret_is_quoted_however_the_line_is_cut() {
     let text = r#"http://bob:hunter2@a.test \"password\":\"hunter2\", layer not known pwd=hunter2"#;
     for width in 20..text.len() {

@@ -1,5 +1,7 @@
 //! Weighs the signs that a scan noted against its clues, and words one finding for each kind.
 
+use std::rc::Rc;
+
 use berth_fault::Code;
 
 use super::quote::{Entry, Hit};
@@ -12,6 +14,7 @@ const MAX_QUOTES: usize = 3;
 
 pub fn findings(scan: &Scan) -> Vec<Finding> {
     let mut findings: Vec<Finding> = Vec::new();
+    let mut explained: Vec<&Sample> = Vec::new();
     for (kind, sign, samples) in scan.signs() {
         let seen = |clue: &String| !scan.clue(clue).is_empty();
         if findings.iter().any(|finding| finding.code == kind.code)
@@ -21,12 +24,21 @@ pub fn findings(scan: &Scan) -> Vec<Finding> {
         {
             continue;
         }
-        findings.extend(finding(scan, kind, sign, samples));
+        // The scan could not know which of the signs that depend on clues would hold.
+        let open = |sample: &&Sample| {
+            kind.code != Code::Unknown
+                || !explained.iter().any(|known| Rc::ptr_eq(&known.entry, &sample.entry))
+        };
+        let samples: Vec<_> = samples.iter().filter(open).collect();
+        if let Some(finding) = finding(scan, kind, sign, &samples) {
+            findings.push(finding);
+            explained.extend(samples);
+        }
     }
     findings
 }
 
-fn finding(scan: &Scan, kind: &Kind, sign: &Sign, samples: &[Sample]) -> Option<Finding> {
+fn finding(scan: &Scan, kind: &Kind, sign: &Sign, samples: &[&Sample]) -> Option<Finding> {
     let mut sightings: Vec<(String, Details)> = Vec::new();
     let listing = Listing::of(scan, sign)?;
     for sample in samples {
