@@ -110,6 +110,24 @@ catalogue! {
     /// The keeper cannot be started or reached.
     KeeperUnreachable,
 
+    // Virtual machines
+    /// QEMU or its firmware is not installed.
+    QemuMissing,
+    /// QEMU is installed, and cannot run or cannot start the machine.
+    QemuUnusable,
+    /// An annotation or a field of a VM pod cannot be honoured.
+    VmSettingInvalid,
+    /// The pod's memory cannot hold a guest.
+    VmMemoryTooSmall,
+    /// A VM's disk is corrupt, is of an unknown format, or names another file.
+    VmDiskUnusable,
+    /// A VM's disk cannot be downloaded.
+    VmDiskUnreachable,
+    /// A VM's disk is for another CPU.
+    WrongArchitectureDisk,
+    /// A VM cannot be rebooted, paused, stopped, saved or restored as asked.
+    VmActionFailed,
+
     // Clusters
     /// The API server cannot be reached.
     ApiUnreachable,
