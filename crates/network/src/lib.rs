@@ -34,6 +34,5 @@ pub use lan::Lan;
 pub use namespace::Namespace;
 pub use obstacle::obstacles;
 pub use ranges::{RangeChoice, claim_range, overlap, reclaim_range, routed_ranges};
-pub use ranges::{claim_range, reclaim_range};
 pub use repair::{Repair, Watchdog};
 pub use vpc::Vpc;
