@@ -23,6 +23,7 @@ test: test-tools ## Install what the tests need, and run them
 test-tools:
 	$(AS_ROOT) scripts/install-test-tools
 	$(AS_ROOT) scripts/build-test-images
+	$(AS_ROOT) scripts/build-test-guest
 	$(TEST) --no-run
 	$(AS_ROOT) env BERTH_CACHE_DIR=$(BERTH_TEST_CACHE) $(TARGET)/debug/berth cluster download
 

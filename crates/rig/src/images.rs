@@ -5,7 +5,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::{require, run};
+use crate::{cached, require, run};
 
 /// The name in [`busybox_archive`].
 pub const BUSYBOX: &str = "localhost/busybox:test";
@@ -65,14 +65,7 @@ pub fn postgres_archive() -> PathBuf {
 }
 
 fn built(subject: &str) -> PathBuf {
-    let cache = std::env::var_os("BERTH_TEST_CACHE").unwrap_or("/var/cache/berth-test".into());
-    let archive = Path::new(&cache).join(format!("{subject}.tar"));
-    assert!(
-        archive.exists(),
-        "this test needs {}: run `sudo scripts/build-test-images {subject}`",
-        archive.display()
-    );
-    archive
+    cached(&format!("{subject}.tar"), &format!("build-test-images {subject}"))
 }
 
 /// One image in an OCI layout folder.

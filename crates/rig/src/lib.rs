@@ -4,6 +4,7 @@
 //! namespaces with no link to the machine's network, and a cgroup subtree. The body is then ordinary
 //! code that may bind any port, mount anything and start daemons. All of it ends with the test.
 
+pub mod guest;
 pub mod images;
 pub mod registry;
 
@@ -59,6 +60,14 @@ pub fn require(program: &str, package: &str) -> Command {
         "this test needs {program}: install the package {package}, or run `make test`"
     );
     Command::new(program)
+}
+
+/// A file in the tests' cache, failing the test with the `script` that makes it if it is missing.
+fn cached(name: &str, script: &str) -> PathBuf {
+    let cache = std::env::var_os("BERTH_TEST_CACHE").unwrap_or("/var/cache/berth-test".into());
+    let file = PathBuf::from(cache).join(name);
+    assert!(file.exists(), "this test needs {}: run `sudo scripts/{script}`", file.display());
+    file
 }
 
 /// Runs `command`, which must succeed, and returns what it printed.
