@@ -53,7 +53,7 @@ enum Command {
     /// Prove the pod network with real pods
     Check(check::Args),
     /// Be a node of an existing cluster
-    Node(node::Args),
+    Node(Box<node::Args>),
     /// Give a cluster local volumes, metrics and load balancers
     Controller(controller::Args),
     /// Be the HTTP proxy behind the default IngressClass
@@ -90,7 +90,7 @@ impl Cli {
             Command::Image(command) => block_on(image::run(command, &context))?,
             Command::Cluster(command) => return cluster::run(command, &context),
             Command::Check(args) => return block_on(check::run(args, &context)),
-            Command::Node(args) => block_on(node::run(args, &context))?,
+            Command::Node(args) => block_on(node::run(*args, &context))?,
             Command::Controller(args) => block_on(controller::run(args))?,
             Command::Ingress(args) => block_on(ingress::run(args))?,
             Command::Manifests => print!("{}", berth_cluster::MANIFESTS),
