@@ -183,6 +183,16 @@ catalogue! {
     LibcTooOld,
 
     // Network plugins
+    /// No CNI config is installed on the node.
+    CniConfigMissing,
+    /// A CNI config cannot be read, or its plugin rejects it.
+    CniConfigInvalid,
+    /// A plugin reported an error of its own.
+    CniPluginFailed,
+    /// A call to a plugin does not end.
+    CniPluginHangs,
+    /// A NetworkPolicy selects the pod, and its network is not known to enforce policies.
+    NetworkPolicyNotEnforced,
     /// The plugin is not in any folder that the runtime searches.
     CniPluginNotInBinDir,
     /// The plugin exists, but its ELF interpreter does not.
