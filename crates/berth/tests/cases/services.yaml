@@ -139,3 +139,29 @@
         pod/c: {main: {serve: *serve, ports: [{containerPort: 8080, hostPort: 18081, protocol: UDP}]}}
     - {await: {phase: Running}, of: pod/c}
     - {exec: 'timeout 5 wget -qO- 127.0.0.1:18081 {{host}}:18081 | xargs', output: a b}
+
+- name: a guestbook of three tiers finds its parts by name
+  given:
+    service/front: {spec: {selector: {tier: front}, ports: [{port: 80}]}}
+    service/replica: {spec: {selector: {tier: replica}, ports: [{port: 80}]}}
+    service/primary: {spec: {selector: {tier: primary}, ports: [{port: 80}]}}
+    pod/front:
+      metadata: {labels: {tier: front}}
+      main:
+        env: [{name: ANSWER, value: 'wget -qO /dev/null "primary/cgi-bin/book?$QUERY_STRING"; wget -qO- replica/cgi-bin/book'}]
+        serve: &tier |
+          mkdir /tmp/cgi-bin
+          printf '#!/bin/sh\necho\n%s\n' "$ANSWER" >/tmp/cgi-bin/book
+          chmod +x /tmp/cgi-bin/book
+          httpd -h /tmp
+    pod/replica:
+      metadata: {labels: {tier: replica}}
+      main: {env: [{name: ANSWER, value: 'wget -qO- primary/guests | sort -u | xargs'}], serve: *tier}
+    pod/primary:
+      metadata: {labels: {tier: primary}}
+      main: {env: [{name: ANSWER, value: 'echo "$QUERY_STRING" >>/tmp/guests'}], serve: *tier}
+  main: {}
+  await: {phase: Running}
+  steps:
+    - {exec: 'timeout 10 wget -qO- front/cgi-bin/book?first', output: first}
+    - {exec: 'timeout 10 wget -qO- front/cgi-bin/book?second', output: first second}

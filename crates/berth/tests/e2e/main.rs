@@ -29,3 +29,4 @@ mod security;
 mod services;
 mod storage;
 mod streams;
+mod three_nodes;
