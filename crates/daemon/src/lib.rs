@@ -10,5 +10,5 @@ mod watch;
 pub use events::{Warnings, warn};
 pub use listen::{accept, accept_tls, serve_http1};
 pub use mirror::{Mirror, Name};
-pub use slices::{Endpoint, Slice, Slices};
+pub use slices::{Endpoint, SERVICE_LABEL, Slice, Slices};
 pub use watch::{CALL_TIMEOUT, Change, changes, fault, patiently};

@@ -8,6 +8,9 @@ use kube::{Api, Client, ResourceExt};
 
 use crate::{Mirror, Name};
 
+/// On a slice, it names the Service.
+pub const SERVICE_LABEL: &str = "kubernetes.io/service-name";
+
 #[derive(Debug, PartialEq)]
 pub struct Slice {
     service: Name,
@@ -27,7 +30,7 @@ pub struct Endpoint {
 
 impl Slice {
     pub fn of(slice: EndpointSlice) -> Option<Self> {
-        let service = slice.labels().get("kubernetes.io/service-name")?;
+        let service = slice.labels().get(SERVICE_LABEL)?;
         let service = Name::new(&slice.namespace()?, service);
         let ports = slice.ports.into_iter().flatten();
         let ports = ports

@@ -2,6 +2,7 @@
 
 use std::net::Ipv4Addr;
 
+use berth_daemon::SERVICE_LABEL;
 use berth_dns::{Endpoint, Port, Slice, Target, Zone};
 use berth_network::Ipv4Net;
 use k8s_openapi::api::core::v1::{Service, ServiceSpec};
@@ -40,7 +41,7 @@ pub fn change_service(zone: &mut Zone, Change { name, new, .. }: &Change<Service
 /// A slice's label can be edited, which moves it to another Service.
 pub fn change_slice(zone: &mut Zone, Change { name, old, new }: &Change<EndpointSlice>) {
     for (slice, contents) in [(old, None), (new, new.as_deref().map(slice))] {
-        let owner = slice.as_ref().and_then(|it| it.labels().get("kubernetes.io/service-name"));
+        let owner = slice.as_ref().and_then(|it| it.labels().get(SERVICE_LABEL));
         if let Some(service) = owner {
             zone.set_slice(&name.namespace, service, &name.name, contents);
         }

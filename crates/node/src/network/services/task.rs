@@ -5,6 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use berth_daemon::SERVICE_LABEL;
 use berth_fault::Fault;
 use berth_network::Vpc;
 use berth_network::services::{Frontend, Protocol, Proxy, Route};
@@ -20,8 +21,6 @@ use crate::network::dns::Redirect;
 use crate::source::Event;
 use crate::tenant::Tenant;
 use crate::view::{Follower, Listing, Name};
-
-const SERVICE_NAME: &str = "kubernetes.io/service-name";
 
 pub async fn serve(tenant: &Tenant) {
     let (network, view) = (&tenant.network, tenant.source.view());
@@ -120,7 +119,7 @@ impl<'a> Task<'a> {
         let mut changed = BTreeSet::new();
         for change in self.slices.take() {
             let service = |slice: &EndpointSlice| {
-                Some(Name::new(&change.name.namespace, slice.labels().get(SERVICE_NAME)?))
+                Some(Name::new(&change.name.namespace, slice.labels().get(SERVICE_LABEL)?))
             };
             if let Some(service) = change.old.as_deref().and_then(service) {
                 let slices = self.slices_of.entry(service.clone()).or_default();
