@@ -181,6 +181,8 @@ catalogue! {
     MissingLibrary,
     /// The program was built against a newer C or C++ library than is installed.
     LibcTooOld,
+    /// A program that berth runs on the node, such as runc or QEMU, cannot run there.
+    HelperUnusable,
 
     // Network plugins
     /// No CNI config is installed on the node.

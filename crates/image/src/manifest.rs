@@ -77,11 +77,12 @@ impl Document {
 /// The entry of an index that suits this machine best.
 pub fn select(index: &[Descriptor]) -> Result<&Descriptor, Fault> {
     let host = Platform::host();
-    let distance = |entry: &Descriptor| host.distance(&entry.platform.clone().unwrap_or_default());
+    let distance = |entry: &Descriptor| entry.platform.clone().unwrap_or_default().distance_here();
     index
         .iter()
-        .filter(|entry| distance(entry).is_some())
-        .min_by_key(|entry| distance(entry))
+        .filter_map(|entry| Some((distance(entry)?, entry)))
+        .min_by_key(|&(distance, _)| distance)
+        .map(|(_, entry)| entry)
         .ok_or_else(|| host.mismatch(index.iter().filter_map(|entry| entry.platform.as_ref())))
 }
 
@@ -110,9 +111,8 @@ impl Configuration {
         }
         let fields: Fields = parse_json(bytes, "the image's configuration")?;
         let diff_ids = fields.rootfs.diff_ids.unwrap_or_default();
-        let host = Platform::host();
-        if host.distance(&fields.platform).is_none() {
-            return Err(host.mismatch([&fields.platform]));
+        if fields.platform.distance_here().is_none() {
+            return Err(Platform::host().mismatch([&fields.platform]));
         }
         if diff_ids.len() != layers {
             return Err(corrupt("the image's manifest and configuration disagree")

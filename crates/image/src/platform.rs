@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use berth_fault::program::Machine;
 use berth_fault::{Code, Fault};
 use serde::{Deserialize, Serialize};
 
@@ -46,6 +47,16 @@ impl Platform {
         }
     }
 
+    /// How well this platform suits this machine, on which an emulator is the last resort.
+    pub fn distance_here(&self) -> Option<u8> {
+        let host = Self::host();
+        host.distance(self).or_else(|| {
+            let is_emulated = Machine::this().emulated().contains(&&*self.architecture);
+            let emulated = Self { architecture: self.architecture.clone(), ..host };
+            Some(5 + emulated.distance(self).filter(|_| is_emulated)?)
+        })
+    }
+
     /// The fault for an image that is built only for `offered`.
     pub fn mismatch<'a>(&self, offered: impl IntoIterator<Item = &'a Self>) -> Fault {
         // Attestations sit in an index under the platform unknown/unknown.
@@ -54,7 +65,8 @@ impl Platform {
         let offered = if offered.is_empty() { "no platform".into() } else { offered.join(", ") };
         Fault::new(Code::WrongArchitectureImage, format!("the image is not built for {self}"))
             .evidence(format!("this machine is {self}; the image offers {offered}"))
-            .fix(format!("build it with `--platform {self}`, or choose a tag that has it"))
+            .evidence("/proc/sys/fs/binfmt_misc shows no emulator that would run it")
+            .fix(format!("build it with `--platform {self}`, choose a tag that has it, or install qemu-user-static"))
     }
 }
 

@@ -57,6 +57,8 @@ impl Vpc {
         let host = namespace.clone();
         let job = async move {
             let links = netlink::links(&host)?;
+            crate::features::check_veth(&links, &tag.tunnel()).await?;
+            crate::features::check_nftables(&host).await?;
             if uplink.is_some_and(|uplink| uplink.reach.routing == Routing::Vxlan) {
                 tunnel::check_support(&links, &tag.tunnel()).await?;
             }

@@ -4,6 +4,7 @@
 //! Every event wakes that task to call the pure `pod::plan` and carry out its steps.
 
 mod admission;
+mod ailments;
 mod container;
 mod counters;
 mod eviction;

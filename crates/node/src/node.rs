@@ -16,6 +16,7 @@ use jiff::Timestamp;
 use rustix::mount::MountFlags;
 use tokio::sync::watch;
 
+use crate::ailments::{self, Ailments, Subject};
 use crate::container::Images;
 use crate::counters::Counters;
 use crate::eviction::{self, EvictionPolicy};
@@ -120,6 +121,7 @@ pub struct Node {
     pub(crate) meter: Meter,
     pub(crate) counters: Counters,
     pub(crate) pressures: watch::Sender<Pressures>,
+    pub(crate) ailments: Ailments,
     /// Where the daemon was started, and goes back to before it removes its own cgroup.
     origin: Option<Cgroup>,
 }
@@ -182,8 +184,11 @@ impl Node {
             meter: Meter::default(),
             counters: Counters::default(),
             pressures: watch::Sender::default(),
+            ailments: Ailments::default(),
             origin,
         });
+        node.ailments.set(Subject::Host, ailments::examine(&node.folder).await);
+        tokio::spawn(ailments::watch_host(node.clone()));
         tokio::spawn(eviction::enforce_limits(node.clone()));
         if let Some(policy) = eviction {
             tokio::spawn(eviction::relieve_pressure(node.clone(), policy));

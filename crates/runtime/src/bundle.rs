@@ -133,12 +133,20 @@ impl Folder {
     pub const WORK: &str = "work";
 
     pub fn of(runtime: &Path, id: &ContainerId) -> Self {
-        Self(runtime.join("containers").join(id.as_str()))
+        Self(Self::parent(runtime).join(id.as_str()))
+    }
+
+    pub fn at(path: PathBuf) -> Self {
+        Self(path)
+    }
+
+    pub fn parent(runtime: &Path) -> PathBuf {
+        runtime.join("containers")
     }
 
     /// Every container that has a folder under `runtime`.
     pub fn ids(runtime: &Path) -> Vec<ContainerId> {
-        let entries = fs::read_dir(runtime.join("containers")).into_iter().flatten().flatten();
+        let entries = fs::read_dir(Self::parent(runtime)).into_iter().flatten().flatten();
         entries.filter_map(|entry| entry.file_name().into_string().ok()?.try_into().ok()).collect()
     }
 
@@ -199,13 +207,18 @@ impl Folder {
         make_cgroup().or_fault(Code::CgroupUnusable, || "cannot set the container's limits")
     }
 
-    fn write_files(&self, spec: &Spec, setup: &Setup) -> io::Result<()> {
+    /// Makes the folders that the overlay of its root takes.
+    pub fn create_root(&self) -> io::Result<()> {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
         for name in [Self::ROOT, Self::UPPER, Self::WORK] {
             fs::create_dir(self.0.join(name))?;
         }
         // The upper folder gives the container's root its mode, whatever our umask is.
-        fs::set_permissions(self.0.join(Self::UPPER), fs::Permissions::from_mode(0o755))?;
+        fs::set_permissions(self.0.join(Self::UPPER), fs::Permissions::from_mode(0o755))
+    }
+
+    fn write_files(&self, spec: &Spec, setup: &Setup) -> io::Result<()> {
+        self.create_root()?;
         for stream in Stream::BOTH {
             rustix::fs::mknodat(CWD, self.fifo(stream), FileType::Fifo, Mode::RWXU, 0)?;
         }

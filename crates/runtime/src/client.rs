@@ -63,6 +63,11 @@ impl Runtime {
         Folder::of(&self.folder, id).path().join(Folder::UPPER)
     }
 
+    /// Where a runtime in `folder` keeps what containers write to their roots.
+    pub fn containers_folder(folder: &Path) -> PathBuf {
+        Folder::parent(folder)
+    }
+
     /// Every container that was created and not removed.
     pub fn containers(&self) -> Vec<ContainerId> {
         Folder::ids(&self.folder)

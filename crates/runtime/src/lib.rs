@@ -8,6 +8,7 @@ mod bundle;
 mod cgroup;
 mod client;
 mod exec;
+pub mod host;
 pub mod keeper;
 mod launch;
 pub mod log;

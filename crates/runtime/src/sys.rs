@@ -51,6 +51,15 @@ pub fn close_on_exec(first: RawFd) -> io::Result<()> {
     .map(drop)
 }
 
+/// Whether the kernel has a system call. Only for those that refuse flags of all ones.
+pub fn is_implemented(number: libc::c_long) -> bool {
+    // SAFETY: every argument is -1: no valid descriptor, address, size or set of flags. The call
+    // fails before it reads or changes anything.
+    let result =
+        check(unsafe { libc::syscall(number, -1_isize, -1_isize, -1_isize, -1_isize, -1_isize) });
+    result.err().and_then(|error| error.raw_os_error()) != Some(libc::ENOSYS)
+}
+
 /// The signal of that number, real-time ones included. SIGTERM if there is none.
 pub fn signal_numbered(number: i32) -> Signal {
     match number {

@@ -72,10 +72,13 @@ fn a_container_that_cannot_start_says_why() {
             json!({"command": ["absent"]}),
             "128 (StartError): \"absent\": executable file not found in $PATH",
         );
-        check(json!({"command": ["/files/dos"]}), "its #! line ends in a carriage return");
+        check(
+            json!({"command": ["/files/dos"]}),
+            "the #! line of /files/dos ends in a carriage return",
+        );
         check(
             json!({"command": ["/files/python"]}),
-            "exists, but its interpreter does not. Evidence: its first line is #!/usr/bin/python3",
+            "exists, but its interpreter /usr/bin/python3 does not. Evidence: its first line is #!",
         );
         check(
             json!({"resources": {"limits": {"memory": "128m"}}}),

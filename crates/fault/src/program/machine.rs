@@ -38,6 +38,13 @@ impl Cpu {
         Self { machine, wide: true, big_endian: true }
     }
 
+    /// How a program for this CPU begins.
+    fn header(self) -> Vec<u8> {
+        let bytes = if self.big_endian { u16::to_be_bytes } else { u16::to_le_bytes };
+        let identity = [1 + u8::from(self.wide), 1 + u8::from(self.big_endian), 1];
+        [&b"\x7fELF"[..], &identity, &[0; 9], &bytes(elf::ET_EXEC), &bytes(self.machine)].concat()
+    }
+
     pub fn multiarch_folder(self) -> Option<&'static str> {
         CPUS.iter().find(|row| row.0 == self).map(|row| row.3)
     }
@@ -94,6 +101,19 @@ impl Machine {
     /// Its CPU, such as `x86_64 (amd64)`.
     pub fn cpu(&self) -> &str {
         &self.name
+    }
+
+    /// The CPUs that binfmt_misc has an emulator for, as images name them.
+    pub fn emulated(&self) -> Vec<&'static str> {
+        let is_emulated = |cpu: Cpu| {
+            let mut by_magic = self.handlers.iter().filter(|handler| handler.extension.is_none());
+            by_magic.any(|handler| handler.matches(Path::new(""), &cpu.header()))
+        };
+        let name = |&(_, name, alias, _): &(Cpu, &'static str, &'static str, &str)| match alias {
+            "" | "32-bit" => name,
+            alias => alias,
+        };
+        CPUS.iter().filter(|row| is_emulated(row.0)).map(name).collect()
     }
 
     pub(super) fn runs(&self, cpu: Cpu) -> bool {

@@ -65,6 +65,23 @@ pub fn check(program: &Path, setting: Setting<'_>) -> io::Result<Option<Fault>> 
     }
 }
 
+/// Why a program of the node's own, such as runc or QEMU, has just failed to run. `None` if nothing
+/// in its files keeps it from running.
+pub fn explain_helper(program: &Path) -> Option<Fault> {
+    let machine = &Machine::this();
+    let setting = Setting {
+        machine,
+        root: Path::new("/"),
+        role: Role::Other,
+        path: None,
+        library_path: None,
+    };
+    let fault = check(program, setting).ok()??;
+    let summary =
+        format!("the node's own {} cannot run: {}", program.file_name()?.display(), fault.summary);
+    Some(Fault { code: Code::HelperUnusable, summary, ..fault })
+}
+
 struct Check<'a> {
     root: Root,
     setting: Setting<'a>,
@@ -98,7 +115,7 @@ impl Check<'_> {
                 Fault::new(self.wrong_architecture(), summary)
                     .evidence(format!("its ELF header names {cpu}"))
                     .evidence("no enabled binfmt_misc entry would run it")
-                    .fix(format!("use a build for {own}, or register an emulator for {cpu}")),
+                    .fix(format!("use a build for {own}, or register an emulator for {cpu} with binfmt_misc's flag F")),
             ));
         }
         let program = match Elf::read(&found.file) {

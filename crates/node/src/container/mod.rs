@@ -25,6 +25,7 @@ use berth_runtime::{Bundle, Exit, Input, Started};
 
 pub use self::health::check_health;
 pub use self::image::Images;
+use crate::ailments::Subject;
 use crate::blocking;
 use crate::pod::{Ended, Hindrance, Isolation, Observed, PodContext, Run, support};
 use crate::source::Event;
@@ -62,6 +63,7 @@ pub async fn prepare(
         unsupported.field = format!("{}{{{name}}}.{}", member.list(), unsupported.field);
         return Err(unsupported.fault().into());
     }
+    pod.node().ailments.check(Subject::Host)?;
     spec::check_memory_limit(member)?;
     let (reference, image) = image::obtain(pod, member, observed).await?;
     let volumes = &volumes.with_images(pod, member).await?;

@@ -87,7 +87,10 @@ impl PodNetwork {
             return Ok(vpc);
         }
         let vpc = self.move_to(range).await.map(Arc::new);
-        _ = self.vpc.send_replace(vpc.clone());
+        // The same fault again is no news, and would wake every pod.
+        if vpc.as_ref().err().is_none_or(|fault| self.vpc().err().as_ref() != Some(fault)) {
+            _ = self.vpc.send_replace(vpc.clone());
+        }
         vpc
     }
 

@@ -302,14 +302,20 @@ impl Observed {
     /// Something that the pod reads has changed, so whatever waits on it may now go ahead.
     pub fn inputs_changed(&mut self, now: Timestamp) {
         self.volumes.stale_at = Some(now);
+        self.holds().for_each(|hold| hold.retry_at = now);
+    }
+
+    /// Something on the node has been freed or mended, which is no reason to ask a registry again.
+    pub fn retry(&mut self, now: Timestamp) {
+        let local = self.holds().filter(|hold| hold.hindrance.reason != Hindrance::PULL);
+        local.for_each(|hold| hold.retry_at = now);
+    }
+
+    pub fn holds(&mut self) -> impl Iterator<Item = &mut Hold> {
         let preparations = self.containers.values_mut().map(|each| &mut each.preparation);
-        for work in
-            preparations.chain([&mut self.sandbox_work, &mut self.volumes.work, &mut self.resizing])
-        {
-            if let Some(hold) = &mut work.hold {
-                hold.retry_at = now;
-            }
-        }
+        preparations
+            .chain([&mut self.sandbox_work, &mut self.volumes.work, &mut self.resizing])
+            .filter_map(|work| work.hold.as_mut())
     }
 }
 
@@ -322,11 +328,11 @@ impl Work {
         *self = Self::default();
     }
 
-    /// Whether failing with `hindrance` deserves an event. One that is tried every few seconds does
+    /// Whether failing with `hindrance` deserves an event. One that is tried every second does
     /// only every few minutes, which keeps it in `kubectl describe` as older events expire.
     pub fn is_worth_telling(&self, hindrance: &Hindrance) -> bool {
         let same = self.hold.as_ref().filter(|hold| hold.hindrance == *hindrance);
-        same.is_none_or(|hold| hindrance.reason == Hindrance::PULL || hold.failures % 100 == 0)
+        same.is_none_or(|hold| hindrance.reason == Hindrance::PULL || hold.failures % 200 == 0)
     }
 
     pub fn fail(&mut self, hindrance: Hindrance, now: Timestamp) {
@@ -338,7 +344,7 @@ impl Work {
             _ => doubling(
                 SignedDuration::from_millis(250),
                 failures - 1,
-                SignedDuration::from_secs(2),
+                SignedDuration::from_secs(1),
             ),
         };
         *self = Self {

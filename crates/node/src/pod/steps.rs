@@ -15,6 +15,7 @@ use super::observed::{Ended, Health, Hindrance, Remains, Run, Sandbox, StopStage
 use super::plan::Step;
 use super::worker::Worker;
 use super::{Desired, resize, sandbox};
+use crate::ailments::Subject;
 use crate::container::{self, Prepared};
 use crate::source::Event;
 use crate::volume::{self, Volumes};
@@ -70,6 +71,12 @@ impl Job {
 impl Worker {
     pub(super) fn begin(&mut self, step: Step, now: Timestamp) -> Option<Job> {
         tracing::debug!("{}: {step:?}", self.observed.key);
+        if step == Step::CreateSandbox
+            && let Err(fault) = self.tenant.node.ailments.check(Subject::Host)
+        {
+            self.take(Outcome::SandboxCreated(Err(fault)), now);
+            return None;
+        }
         if step == Step::CreateSandbox && !self.desired.host_network() {
             match self.tenant.network.lease(&self.observed.key) {
                 Ok(address) => self.observed.address = Some(address),
@@ -182,6 +189,7 @@ impl Worker {
         let announce =
             |work: &Work, container: Option<&str>, event: &str, hindrance: &Hindrance| {
                 if work.is_worth_telling(hindrance) {
+                    pod.node().ailments.consider(&hindrance.fault);
                     pod.announce(container, Event::warning(event, &hindrance.fault));
                 }
             };
@@ -198,6 +206,8 @@ impl Worker {
             Outcome::SandboxRemoved(Ok(())) => {
                 observed.sandbox_became(Sandbox::Absent);
                 self.tenant.network.release(&observed.key);
+                // Another pod may be waiting for its address or its host ports.
+                pod.node().ailments.retry_waiting();
             }
             Outcome::SandboxRemoved(Err(fault)) => {
                 fail(&mut observed.sandbox_work, None, "FailedKillPod", fault.into())
@@ -330,6 +340,8 @@ fn is_own_doing(fault: &Fault) -> bool {
         Code::LaunchFailed
             | Code::CommandNotFound
             | Code::MissingLoader
+            | Code::ProgramMalformed
+            | Code::ProgramNotExecutable
             | Code::WrongArchitectureImage
     )
 }

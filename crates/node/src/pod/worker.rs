@@ -46,6 +46,7 @@ pub async fn run(
     let (desired, observed) = (wanted.borrow_and_update().clone(), seen.borrow().clone());
     let (outcomes, mut results) = mpsc::unbounded_channel();
     let (mut network, mut leases) = (tenant.network.watch_vpc(), tenant.network.watch_leases());
+    let mut repairs = tenant.node.ailments.watch_repairs();
     let names_pods = tenant.source.view().names_pods;
     let mut worker = Worker {
         folder: PodFolder::of(&tenant.node.folder, &observed.key),
@@ -92,11 +93,13 @@ pub async fn run(
             wake.map(|time| time.duration_since(Timestamp::now()).try_into().unwrap_or_default());
         let in_sandbox =
             worker.observed.sandbox == Sandbox::Ready && worker.observed.ending.is_none();
+        let is_held = worker.observed.holds().next().is_some();
         tokio::select! {
             Some(outcome) = results.recv() => worker.take(outcome, Timestamp::now()),
             Ok(()) = wanted.changed() => worker.want(wanted.borrow_and_update().clone()),
             () = worker.inputs.changed() => worker.observed.inputs_changed(Timestamp::now()),
             Ok(()) = network.changed() => worker.observed.inputs_changed(Timestamp::now()),
+            Ok(()) = repairs.changed(), if is_held => worker.observed.retry(Timestamp::now()),
             Ok(()) = leases.changed(), if names_pods && in_sandbox => {
                 let pod = worker.context();
                 _ = blocking(move || sandbox::write_hosts(&pod)).await;

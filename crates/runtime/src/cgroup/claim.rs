@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use berth_fault::{Code, Fault, OrFault};
 use berth_state::{Durability, Record};
+use rustix::io::Errno;
 
 use super::{Cgroup, hierarchy, read};
 
@@ -21,6 +22,7 @@ impl Cgroup {
     ///
     /// A parent can choose the subtree for its child by saving a `Cgroup` to `record` first.
     pub fn claim(record: &Path, name: &str, leaf: &str) -> Result<Self, Fault> {
+        Self::check_host()?;
         let subtree = match Self::load_live(record).filter(Self::exists) {
             Some(subtree) => subtree,
             None if Path::new("/run/systemd/system").is_dir() => {
@@ -30,7 +32,6 @@ impl Cgroup {
             }
             None => Self::choose(name).map_err(unusable)?,
         };
-        subtree.require("memory")?;
         subtree.save(record).or_fault(Code::StateUnusable, || "cannot record berth's cgroup")?;
         let leaf = subtree.child(leaf);
         // The move comes first: v2 delegates no controller from a cgroup that holds a process.
@@ -87,17 +88,54 @@ impl Cgroup {
         }
     }
 
-    fn require(&self, controller: &str) -> Result<(), Fault> {
-        let offered = match self {
-            Self::V1(_) => self.folder(controller).is_some(),
-            Self::V2(_) => read(&Path::new(hierarchy::MOUNT).join("cgroup.controllers"))
-                .is_ok_and(|names| names.split_whitespace().any(|name| name == controller)),
+    /// Fails if the host lacks a controller that every container needs, or its cgroups are locked.
+    pub(crate) fn check_host() -> Result<(), Fault> {
+        let missing = |what: &str, evidence: String, fix: String| {
+            let summary = format!("this host has no {what}");
+            Err(Fault::new(Code::CgroupUnusable, summary).evidence(evidence).fix(fix))
         };
-        if offered {
-            return Ok(());
+        let mount = Path::new(hierarchy::MOUNT);
+        let own = match Self::current() {
+            Ok(own) => own,
+            Err(error) => {
+                let fix = format!("run `mount -t cgroup2 none {}`", mount.display());
+                return missing("cgroups", error.to_string(), fix);
+            }
+        };
+        let needed = match &own {
+            Self::V1(_) => &["memory", "cpu", "devices"][..],
+            Self::V2(_) => &["memory", "cpu"],
+        };
+        for controller in needed {
+            let boot = format!("boot with cgroup_enable={controller} on the kernel's command line");
+            let (evidence, fix) = match &own {
+                Self::V1(_) if own.folder(controller).is_some_and(Path::exists) => continue,
+                Self::V1(_) => (
+                    format!("no hierarchy under {} has it", mount.display()),
+                    format!(
+                        "run `mount -t cgroup -o {controller} cgroup {}`, or {boot}",
+                        mount.join(controller).display()
+                    ),
+                ),
+                Self::V2(_) => {
+                    let list = mount.join("cgroup.controllers");
+                    let names = read(&list).unwrap_or_default();
+                    if names.split_whitespace().any(|name| name == *controller) {
+                        continue;
+                    }
+                    let fix = format!("{boot}; in a container, have the host delegate it");
+                    (format!("{} lists only [{}]", list.display(), names.trim()), fix)
+                }
+            };
+            return missing(&format!("{controller} cgroup"), evidence, fix);
         }
-        Err(Fault::new(Code::CgroupUnusable, format!("this host has no {controller} cgroup"))
-            .fix(format!("boot with cgroup_enable={controller} on the kernel's command line")))
+        let is_locked = |folder: &&Path| {
+            rustix::fs::access(*folder, rustix::fs::Access::WRITE_OK) == Err(Errno::ROFS)
+        };
+        match own.folders().find(is_locked) {
+            Some(folder) => Err(unusable(super::at(folder, Errno::ROFS.into()))),
+            None => Ok(()),
+        }
     }
 }
 

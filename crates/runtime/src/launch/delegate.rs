@@ -66,7 +66,11 @@ fn start(child: Child<'_>, runtime: &Path, folder: &Folder, setup: &Setup) -> Re
     command.args(console.iter().flat_map(|_| ["--console-socket", CONSOLE]));
     command.args(folder.path().file_name());
 
-    let status = command.status().step(&format!("run {}", runtime.display()))?;
+    let status = command.status();
+    if !status.as_ref().is_ok_and(|status| status.success()) {
+        berth_fault::program::explain_helper(runtime).map_or(Ok(()), Err)?;
+    }
+    let status = status.step(&format!("run {}", runtime.display()))?;
     if !status.success() {
         let log = fs::read_to_string(LOG).unwrap_or_default();
         let summary = format!("{} cannot start the container", runtime.display());

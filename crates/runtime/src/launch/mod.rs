@@ -8,9 +8,9 @@ pub mod delegate;
 mod identity;
 mod mounts;
 mod program;
-mod root;
+pub mod root;
 mod terminal;
-mod users;
+pub mod users;
 
 use std::convert::Infallible;
 use std::error::Error;

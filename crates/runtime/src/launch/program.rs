@@ -1,10 +1,11 @@
 //! The last steps, inside the container: find the program, run it, and say why if it will not run.
 
 use std::ffi::CString;
-use std::io::{self, Read};
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use berth_fault::program::{self, Machine, Role, Setting};
 use berth_fault::{Code, Fault};
 use rustix::fs::{Access, CWD, Mode, OFlags, ResolveFlags};
 
@@ -47,7 +48,7 @@ pub fn execute(
         env.iter().map(String::as_str).chain(term).map(CString::new).collect();
     match (CString::new(path.as_os_str().as_bytes()), args, env) {
         (Ok(program), Ok(args), Ok(env)) => {
-            explain(&path, &sys::execve(&program, &args, &env, filter))
+            explain(&path, search, &sys::execve(&program, &args, &env, filter))
         }
         _ => Fault::new(
             Code::LaunchFailed,
@@ -65,48 +66,37 @@ fn locate(name: &str, search: &str) -> Option<PathBuf> {
         .find(|path| path.is_file() && rustix::fs::access(path, Access::EXEC_OK).is_ok())
 }
 
-/// The kernel says "no such file" of a program whose interpreter is the file that is missing.
-fn explain(path: &Path, error: &io::Error) -> Fault {
+/// The kernel says "no such file" of a program whose interpreter is the file that is missing, so
+/// the program is read to find the cause.
+fn explain(path: &Path, search: &str, error: &io::Error) -> Fault {
     let shown = path.display();
-    let mut head = Vec::new();
-    if path.is_file() {
-        _ = std::fs::File::open(path).and_then(|file| file.take(4096).read_to_end(&mut head));
-    }
-    match error.raw_os_error() {
-        Some(libc::ENOENT) if !path.exists() => Fault::new(
+    let number = error.raw_os_error();
+    let setting = Setting {
+        machine: &Machine::this(),
+        root: Path::new("/"),
+        role: Role::Other,
+        path: Some(search),
+        library_path: None,
+    };
+    let read = std::path::absolute(path).and_then(|path| program::check(&path, setting));
+    // The kernel stops short of the libraries, so one of those cannot be why it refused.
+    let is_kernels = |fault: &Fault| !matches!(fault.code, Code::MissingLibrary | Code::LibcTooOld);
+    match (read.ok().flatten().filter(is_kernels), number) {
+        (
+            Some(fault),
+            Some(libc::ENOENT | libc::ENOEXEC | libc::EACCES | libc::ELOOP | libc::ELIBBAD),
+        ) => fault.evidence(format!("executing it fails with: {error}")),
+        (_, Some(libc::ENOENT)) if !path.exists() => Fault::new(
             Code::CommandNotFound,
             format!("{shown}: no such file or directory in the container"),
         )
         .fix("correct the command, or use an image that has it"),
-        Some(libc::ENOENT) => {
-            let fault = Fault::new(
-                Code::MissingLoader,
-                format!("{shown} exists, but its interpreter does not"),
-            );
-            match head.split(|&byte| byte == b'\n').next().and_then(|line| line.strip_prefix(b"#!"))
-            {
-                Some(line) if line.ends_with(b"\r") => fault
-                    .evidence("its #! line ends in a carriage return")
-                    .fix("save the script with Unix line endings"),
-                Some(line) => fault
-                    .evidence(format!("its first line is #!{}", String::from_utf8_lossy(line)))
-                    .fix("add that interpreter to the image, or name one that it has"),
-                None => fault.fix(
-                    "link it statically, or use a base image with the C library it was built for",
-                ),
-            }
-        }
-        Some(libc::ENOEXEC) if head.starts_with(b"\x7fELF") => {
-            let summary =
-                format!("{shown} is not built for this node's CPU, {}", std::env::consts::ARCH);
-            Fault::new(Code::WrongArchitectureImage, summary)
+        (_, Some(libc::ENOENT)) => {
+            Fault::new(Code::MissingLoader, format!("{shown} exists, but its interpreter does not"))
                 .caused_by(error)
-                .fix("use an image built for this CPU")
+                .fix("add the interpreter to the image, or link the program statically")
         }
-        Some(libc::ENOEXEC) => {
-            failed(format!("cannot execute {shown}"), error).fix("begin the script with a #! line")
-        }
-        Some(libc::EACCES) => failed(format!("cannot execute {shown}"), error)
+        (_, Some(libc::EACCES)) => failed(format!("cannot execute {shown}"), error)
             .fix("make it a file that the container's user may execute"),
         _ => failed(format!("cannot execute {shown}"), error),
     }

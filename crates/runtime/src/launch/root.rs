@@ -242,11 +242,18 @@ impl Root {
     }
 }
 
+pub fn overlay_is_missing() -> Fault {
+    Fault::new(Code::KernelFeatureMissing, "the kernel has no overlay filesystem")
+        .evidence("mounting one fails with ENODEV")
+        .fix("run `modprobe overlay`, or boot a kernel that is built with CONFIG_OVERLAY_FS")
+}
+
+/// `folder` is the container's.
 fn no_overlay(folder: &Path, error: Errno) -> Fault {
     if error == Errno::NODEV {
-        return Fault::new(Code::KernelFeatureMissing, "this kernel has no overlay filesystem")
-            .fix("modprobe overlay");
+        return overlay_is_missing();
     }
+    let folder = folder.parent().unwrap_or(folder);
     let magic = fs::openat(CWD, folder, HANDLE, Mode::empty())
         .and_then(fs::fstatfs)
         .map_or(0, |found| found.f_type);
@@ -254,10 +261,16 @@ fn no_overlay(folder: &Path, error: Errno) -> Fault {
         0x794c_7630 => "overlay".into(),
         0x6969 => "NFS".into(),
         0x6573_5546 => "FUSE".into(),
+        0x2fc1_2fc1 => "ZFS".into(),
+        0x4d44 | 0x2011_bab0 => "FAT".into(),
+        0xf15f => "eCryptfs".into(),
         other => format!("a filesystem of type {other:#x}"),
     };
-    Fault::new(Code::OverlayUnsupportedOnDataDir, "cannot mount the container's root as an overlay")
-        .caused_by(&error)
-        .evidence(format!("{} is on {filesystem}", folder.display()))
-        .fix("set BERTH_STATE_DIR to a folder on ext4, xfs or btrfs")
+    Fault::new(
+        Code::OverlayUnsupportedOnDataDir,
+        "the state folder cannot back the overlay that is a container's root",
+    )
+    .evidence(format!("mounting one fails with: {error}"))
+    .evidence(format!("{} is on {filesystem}", folder.display()))
+    .fix("mount ext4, XFS or Btrfs there, or set BERTH_STATE_DIR to a folder on one of them")
 }

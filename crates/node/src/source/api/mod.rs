@@ -3,6 +3,7 @@
 mod calls;
 mod data;
 mod events;
+mod fitness;
 mod pods;
 mod registration;
 mod statics;

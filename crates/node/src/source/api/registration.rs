@@ -12,13 +12,14 @@ use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Node, NodeCondition};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, Time};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::api::{Patch, PatchParams, PostParams};
 use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use super::fitness::{Fitness, condition};
 use super::{ApiSource, CALL_TIMEOUT, Change, fault};
 use crate::admission::Offer;
 use crate::host::{self, Capacity};
@@ -68,7 +69,11 @@ pub async fn maintain(
         let (mut pressures, store) = (tenant.node.pressures.subscribe(), &tenant.node.images.store);
         let (mut image_check, mut images) =
             (tokio::time::interval(IMAGE_CHECK), store.last_change());
+        let mut ailments = tenant.node.ailments.watch();
+        let mut recheck = tokio::time::interval(crate::ailments::RECHECK);
+        recheck.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
+            let is_fit = Fitness::of(tenant).is_fit();
             let overdue = tokio::select! {
                 Some(change) = changes.next() => {
                     match change {
@@ -83,6 +88,9 @@ pub async fn maintain(
                     false
                 }
                 Ok(()) = pressures.changed() => false,
+                Ok(()) = ailments.changed() => false,
+                // A network that failed is tried again, and the last working pod may have gone.
+                _ = recheck.tick(), if !is_fit && matches!(known, Some(Some(_))) => false,
                 _ = image_check.tick() => {
                     if std::mem::replace(&mut images, store.last_change()) == images {
                         continue;
@@ -112,9 +120,7 @@ pub async fn maintain(
                 }
             };
             match outcome {
-                // A network that failed to come up is tried again along with the next report.
-                Ok(true) if tenant.network.vpc().is_ok() => due = Instant::now() + STATUS_REPORT,
-                Ok(true) => due = Instant::now() + LEASE_RENEWAL,
+                Ok(true) => due = Instant::now() + STATUS_REPORT,
                 Ok(false) => {}
                 Err(fault) => {
                     tracing::warn!("{}", registration.explain(fault));
@@ -308,31 +314,13 @@ impl Registration<'_> {
     }
 
     fn conditions(&self, shown: &[NodeCondition]) -> Vec<NodeCondition> {
-        let now = Time(Timestamp::now());
-        let condition = |kind: &str, holds: bool, reason: &str, message: &str| {
-            let status = if holds { "True" } else { "False" };
-            let unchanged = shown.iter().find(|old| old.type_ == kind && old.status == status);
-            NodeCondition {
-                type_: kind.into(),
-                status: status.into(),
-                reason: Some(reason.into()),
-                message: Some(message.into()),
-                last_heartbeat_time: Some(now.clone()),
-                last_transition_time: unchanged
-                    .and_then(|old| old.last_transition_time.clone())
-                    .or(Some(now.clone())),
-            }
-        };
         let present = pressure::present(&self.tenant.node);
         let mut conditions = Vec::from(Pressure::ALL.map(|pressure| {
             let holds = present.contains(&pressure);
             let (reason, message) = pressure.words(holds);
-            condition(pressure.condition(), holds, reason, message)
+            condition(shown, pressure.condition(), holds, reason, message)
         }));
-        conditions.push(match self.tenant.network.vpc() {
-            Ok(_) => condition("Ready", true, "KubeletReady", "berth is posting ready status"),
-            Err(fault) => condition("Ready", false, fault.code.reason(), &fault.to_string()),
-        });
+        conditions.extend(Fitness::of(self.tenant).conditions(shown));
         conditions
     }
 
