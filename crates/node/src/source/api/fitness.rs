@@ -31,6 +31,8 @@ impl Fitness {
         let works = |pod: &Observed| {
             let is_spared = match subject {
                 Subject::Host => pod.containers.values().any(|each| each.running().is_some()),
+                // An address that is now another's is of no use, and an eviction ends that.
+                Subject::Network if fault.code == Code::AddressRangeCollides => false,
                 Subject::Network => pod.address.is_some(),
             };
             is_spared && pod.sandbox == Sandbox::Ready && pod.key.tenant == tenant.name
