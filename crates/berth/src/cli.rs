@@ -42,7 +42,7 @@ enum Command {
     Logs(logs::Args),
     /// Run a command in a container
     Exec(exec::Args),
-    /// Say why pods are stuck, from a log, or why a program will not run
+    /// Say why pods are stuck, from their cluster, their node or a log
     Doctor(doctor::Args),
     /// Pull, import, list and remove images
     #[command(subcommand)]
@@ -86,7 +86,7 @@ impl Cli {
             Command::Get(args) => block_on(get::run(args, &context))?,
             Command::Logs(args) => block_on(logs::run(args, &context))?,
             Command::Exec(args) => return block_on(exec::run(args, &context)),
-            Command::Doctor(args) => return doctor::run(&args),
+            Command::Doctor(args) => return doctor::run(&args, &context),
             Command::Image(command) => block_on(image::run(command, &context))?,
             Command::Cluster(command) => return cluster::run(command, &context),
             Command::Check(args) => return block_on(check::run(args, &context)),

@@ -34,6 +34,10 @@ impl Place {
             && std::env::var_os("KUBECONFIG").is_none_or(|paths| paths.is_empty())
     }
 
+    pub fn names_cluster(&self) -> bool {
+        self.cluster.is_some() || self.kubeconfig.is_some()
+    }
+
     pub fn names_namespace(&self) -> bool {
         self.namespace.is_some()
     }

@@ -5,8 +5,10 @@
 
 pub mod binary;
 mod catalogue;
+pub mod cluster;
 pub mod log;
 mod redact;
 mod report;
 
+pub use redact::redact;
 pub use report::{Certainty, Finding, Report};

@@ -72,6 +72,17 @@ pub fn redact(text: &str) -> String {
     show(&mask(&plain))
 }
 
+/// The last line of `text` that has anything on it. A secret may begin on an earlier one.
+pub fn last_line(text: &str) -> Option<String> {
+    let masked = mask(&COLOUR.replace_all(text.as_bytes(), b""));
+    masked.rsplit(|&byte| byte == b'\n').map(show).find(|line| !line.is_empty())
+}
+
+/// Whether a variable of this name would hold a secret.
+pub fn names_a_secret(name: &str) -> bool {
+    !secrets(format!("{name}=0").as_bytes()).is_empty()
+}
+
 /// Overwrites each secret with [`MASK`]. A line break may stand for a space, or be in the middle
 /// of a word, so both readings are tried.
 pub fn mask(text: &[u8]) -> Vec<u8> {

@@ -8,6 +8,9 @@ use serde::Serialize;
 use crate::catalogue::CATALOGUE;
 use crate::redact::redact;
 
+const IF_SO: &str = ". If so, ";
+const SUSPECTS: &str = ". Other suspects: ";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Certainty {
@@ -29,6 +32,25 @@ impl Finding {
     pub fn new(fault: Fault, certainty: Certainty) -> Self {
         let Fault { code, summary, evidence, fix } = fault;
         Self { code, certainty, summary, evidence, fix: fix.unwrap_or_default() }
+    }
+
+    pub fn confirmed(fault: Fault) -> Self {
+        Self::new(fault, Certainty::Confirmed)
+    }
+
+    /// A suspicion, with the command that settles it and what else looks the same.
+    pub(crate) fn suspected(mut fault: Fault, check: &str, suspects: &str) -> Self {
+        let fix = fault.fix.unwrap_or_default();
+        fault.fix = Some(format!("to be sure, run `{check}`{IF_SO}{fix}{SUSPECTS}{suspects}"));
+        Self::new(fault, Certainty::Suspected)
+    }
+
+    /// Settles a suspicion, whose check and other suspects are then of no use.
+    pub(crate) fn confirm(&mut self, evidence: String) {
+        let fix = self.fix.split_once(IF_SO).and_then(|(_, rest)| rest.split_once(SUSPECTS));
+        self.fix = fix.map_or(&*self.fix, |(fix, _)| fix).into();
+        self.certainty = Certainty::Confirmed;
+        self.evidence.push(evidence);
     }
 
     fn redacted(self) -> Self {

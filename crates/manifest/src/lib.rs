@@ -15,6 +15,7 @@ pub mod limits;
 mod marks;
 mod object;
 mod path;
+pub mod placement;
 pub mod quantity;
 mod replicas;
 mod shape;

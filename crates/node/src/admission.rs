@@ -6,9 +6,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::{
-    Container, ContainerPort, Node, NodeSelectorRequirement, NodeSelectorTerm, Taint, Toleration,
-};
+use berth_manifest::placement::{collide, required_nodes, selects, tolerates};
+use k8s_openapi::api::core::v1::{Container, ContainerPort, Node, Taint};
 
 use crate::pod::support::Unsupported;
 use crate::pod::{Desired, PendingResize, Verdict};
@@ -175,62 +174,14 @@ fn shortage(pod: &Desired, others: &[Arc<Desired>], offer: &Offer) -> Option<Sho
 }
 
 fn is_selected(pod: &Desired, offer: &Offer) -> bool {
-    let name = BTreeMap::from([("metadata.name".into(), offer.name.clone())]);
-    let satisfies = |term: &NodeSelectorTerm| {
-        let by_label = term.match_expressions.iter().flatten().map(|each| (each, &offer.labels));
-        let mut all =
-            by_label.chain(term.match_fields.iter().flatten().map(|each| (each, &name))).peekable();
-        all.peek().is_some()
-            && all.all(|(requirement, values)| meets(requirement, values.get(&requirement.key)))
-    };
-    let affinity =
-        pod.spec().affinity.as_ref().and_then(|affinity| affinity.node_affinity.as_ref());
-    let required = affinity
-        .and_then(|affinity| affinity.required_during_scheduling_ignored_during_execution.as_ref());
-    pod.spec()
-        .node_selector
-        .iter()
-        .flatten()
-        .all(|(key, value)| offer.labels.get(key) == Some(value))
-        && required.is_none_or(|required| required.node_selector_terms.iter().any(satisfies))
-}
-
-pub fn meets(requirement: &NodeSelectorRequirement, value: Option<&String>) -> bool {
-    let listed = requirement.values.as_deref().unwrap_or_default();
-    let number = |text: Option<&String>| text?.parse::<i64>().ok();
-    let numbers = number(value).zip(number(listed.first()));
-    match requirement.operator.as_str() {
-        "In" => value.is_some_and(|value| listed.contains(value)),
-        "NotIn" => value.is_none_or(|value| !listed.contains(value)),
-        "Exists" => value.is_some(),
-        "DoesNotExist" => value.is_none(),
-        "Gt" => numbers.is_some_and(|(value, bound)| value > bound),
-        "Lt" => numbers.is_some_and(|(value, bound)| value < bound),
-        _ => false,
-    }
-}
-
-fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
-    let covers = |own: &Option<String>, theirs: &str| {
-        own.as_deref().is_none_or(|own| own.is_empty() || own == theirs)
-    };
-    let same_value = toleration.value.as_deref().unwrap_or_default()
-        == taint.value.as_deref().unwrap_or_default();
-    covers(&toleration.effect, &taint.effect)
-        && covers(&toleration.key, &taint.key)
-        && (toleration.operator.as_deref() == Some("Exists") || same_value)
+    let mut labels = pod.spec().node_selector.iter().flatten();
+    labels.all(|(key, value)| offer.labels.get(key) == Some(value))
+        && required_nodes(pod.spec()).is_none_or(|nodes| selects(nodes, &offer.name, &offer.labels))
 }
 
 fn host_ports(pod: &Desired) -> impl Iterator<Item = &ContainerPort> {
     let ports = pod.members.iter().flat_map(|member| member.spec.ports.iter().flatten());
     ports.filter(|port| port.host_port.is_some_and(|port| port != 0))
-}
-
-fn collide(a: &ContainerPort, b: &ContainerPort) -> bool {
-    let everywhere =
-        |port: &ContainerPort| matches!(port.host_ip.as_deref(), None | Some("" | "0.0.0.0"));
-    (a.host_port, &a.protocol) == (b.host_port, &b.protocol)
-        && (everywhere(a) || everywhere(b) || a.host_ip == b.host_ip)
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use berth_fault::program::{self, Machine, Role, Setting};
 
-use crate::{Certainty, Finding};
+use crate::Finding;
 
 /// Why `path` cannot run on this machine, beneath `root` or else in this process's environment.
 pub fn examine(path: &Path, root: Option<&Path>) -> io::Result<Option<Finding>> {
@@ -27,5 +27,5 @@ pub fn examine(path: &Path, root: Option<&Path>) -> io::Result<Option<Finding>> 
         path: search.as_deref(),
         library_path: libraries.as_deref(),
     };
-    Ok(program::check(&path, setting)?.map(|fault| Finding::new(fault, Certainty::Confirmed)))
+    Ok(program::check(&path, setting)?.map(Finding::confirmed))
 }

@@ -103,6 +103,10 @@ impl Sign {
 }
 
 impl Catalogue {
+    pub fn explains(&self, cause: Code, symptom: Code) -> bool {
+        self.kinds.iter().any(|kind| kind.code == cause && kind.explains.contains(&symptom))
+    }
+
     fn load() -> Self {
         let mut kinds: Vec<Kind> = KINDS.into_iter().flat_map(parse::<Vec<Kind>>).collect();
         let mut messages: BTreeMap<String, Patterns> = parse(OWN);

@@ -20,7 +20,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use self::entries::Entries;
 use self::scan::Scan;
 use self::unescape::Unescape;
-use crate::Finding;
+use crate::{Finding, Report};
 
 const CHUNK: usize = 64 * 1024;
 
@@ -51,6 +51,11 @@ pub fn examine(mut input: impl Read) -> io::Result<Vec<Finding>> {
     }
     entries.finish(&mut |entry| scan.entry(entry));
     Ok(verdict::findings(&scan))
+}
+
+/// The best finding in a short text.
+pub(crate) fn recognise(text: &str) -> Option<Finding> {
+    Report::new(examine(text.as_bytes()).ok()?).findings().first().cloned()
 }
 
 /// UTF-16 with no byte order mark shows by its zeros: in a log, nearly every second byte.

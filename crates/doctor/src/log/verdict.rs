@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use berth_fault::Code;
+use berth_fault::{Code, Fault};
 
 use super::quote::{Entry, Hit};
 use super::scan::{Sample, Scan};
@@ -77,14 +77,16 @@ fn finding(scan: &Scan, kind: &Kind, sign: &Sign, samples: &[&Sample]) -> Option
         }
     }
     let summary = fill(sign.summary.as_ref().unwrap_or(&kind.summary), &details);
-    let mut fix = fill(sign.fix.as_ref().unwrap_or(&kind.fix), &details);
+    let fix = Some(fill(sign.fix.as_ref().unwrap_or(&kind.fix), &details));
+    let fault = Fault { code: kind.code, summary, evidence, fix };
     let settled = !sign.suspected || sign.confirmed_by.iter().any(|it| !scan.clue(it).is_empty());
-    if let (false, Some(check), Some(suspects)) = (settled, &kind.check, &kind.suspects) {
-        let (check, suspects) = (fill(check, &details), fill(suspects, &details));
-        fix = format!("to be sure, run `{check}`. If so, {fix}. Other suspects: {suspects}");
-    }
-    let certainty = if settled { Certainty::Confirmed } else { Certainty::Suspected };
-    Some(Finding { code: kind.code, certainty, summary, evidence, fix })
+    Some(match (&kind.check, &kind.suspects) {
+        _ if settled => Finding::confirmed(fault),
+        (Some(check), Some(suspects)) => {
+            Finding::suspected(fault, &fill(check, &details), &fill(suspects, &details))
+        }
+        _ => Finding::new(fault, Certainty::Suspected),
+    })
 }
 
 fn add(details: &mut Details, more: Details) {

@@ -9,13 +9,14 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use berth_fault::{Code, Fault, OrFault};
+use berth_manifest::placement::selects;
 use k8s_openapi::api::core::v1::{
     HostPathVolumeSource, Node, PersistentVolume, PersistentVolumeClaim, PersistentVolumeSpec,
     Volume,
 };
 use kube::ResourceExt;
 
-use super::{Place, affinity, host_path, ownership, support};
+use super::{Place, host_path, ownership, support};
 use crate::blocking;
 use crate::pod::{PodContext, PodFolder};
 
@@ -102,7 +103,7 @@ impl<'a> Claim<'a> {
         let Some(selector) = affinity else { return Ok(()) };
         let own = &self.pod.node().name;
         match self.read::<Node>(None, own).await? {
-            Some(node) if affinity::selects(selector, &node) => Ok(()),
+            Some(node) if selects(selector, own, node.labels()) => Ok(()),
             _ => Err(held(format!("the PersistentVolume {name:?} is on another node"))
                 .evidence(format!("its spec.nodeAffinity does not select {own}"))
                 .fix("remove the pod's nodeName, so that the scheduler places it")),

@@ -1,6 +1,5 @@
 //! A pod's volumes, as paths on the node that its containers can bind.
 
-mod affinity;
 mod atomic;
 mod claim;
 mod empty_dir;
