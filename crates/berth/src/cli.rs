@@ -7,6 +7,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::commands::{
     apply, check, cluster, controller, doctor, exec, get, image, ingress, logs, node, probe, run,
+    vm,
 };
 use crate::{Context, block_on, local};
 
@@ -42,6 +43,9 @@ enum Command {
     Logs(logs::Args),
     /// Run a command in a container
     Exec(exec::Args),
+    /// Reboot, pause, stop, save or restore a virtual machine
+    #[command(subcommand)]
+    Vm(vm::Command),
     /// Say why pods are stuck, from their cluster, their node or a log
     Doctor(doctor::Args),
     /// Pull, import, list and remove images
@@ -87,6 +91,7 @@ impl Cli {
             Command::Logs(args) => block_on(logs::run(args, &context))?,
             Command::Exec(args) => return block_on(exec::run(args, &context)),
             Command::Doctor(args) => return doctor::run(&args, &context),
+            Command::Vm(command) => block_on(vm::run(command, &context))?,
             Command::Image(command) => block_on(image::run(command, &context))?,
             Command::Cluster(command) => return cluster::run(command, &context),
             Command::Check(args) => return block_on(check::run(args, &context)),
@@ -120,6 +125,7 @@ impl Command {
             | Self::Get(get::Args { place, .. })
             | Self::Logs(logs::Args { place, .. })
             | Self::Exec(exec::Args { place, .. }) => place.is_local(),
+            Self::Vm(command) => command.target().place.is_local(),
             Self::Cluster(command) => command.needs_root(),
             Self::Controller(_)
             | Self::Ingress(_)

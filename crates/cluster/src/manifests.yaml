@@ -27,3 +27,13 @@ subjects:
   - apiGroup: rbac.authorization.k8s.io
     kind: Group
     name: system:nodes
+---
+# A pod of this class is a virtual machine. The overhead is QEMU's own memory, beside the guest's.
+apiVersion: node.k8s.io/v1
+kind: RuntimeClass
+metadata:
+  name: vm
+handler: vm
+overhead:
+  podFixed:
+    memory: 256Mi

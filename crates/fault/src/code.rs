@@ -127,6 +127,8 @@ catalogue! {
     WrongArchitectureDisk,
     /// A VM cannot be rebooted, paused, stopped, saved or restored as asked.
     VmActionFailed,
+    /// A guest has panicked, or resets over and over.
+    VmGuestCrashed,
 
     // Clusters
     /// The API server cannot be reached.

@@ -22,6 +22,7 @@ mod shape;
 mod suggest;
 mod syntax;
 mod validate;
+pub mod vm;
 
 pub use defaults::NAMESPACE_NAME_LABEL;
 pub use document::{Document, Located, Origin};

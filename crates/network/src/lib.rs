@@ -23,6 +23,7 @@ mod repair;
 pub mod services;
 mod sweep;
 mod tag;
+pub mod tap;
 mod veth;
 mod vpc;
 mod worker;

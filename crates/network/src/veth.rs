@@ -13,7 +13,7 @@ use nlink::netlink::neigh::Neighbor;
 use crate::Namespace;
 use crate::netlink::{self, Attempt, Links};
 
-const INNER_NAME: &str = "eth0";
+pub(crate) const INNER_NAME: &str = "eth0";
 const MAC_PREFIX: [u8; 2] = [0x02, b'b'];
 
 /// What a pair should look like.

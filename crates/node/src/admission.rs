@@ -130,7 +130,11 @@ pub fn allocate(
     others: &[Arc<Desired>],
     offer: &Offer,
 ) -> Desired {
-    let Some(Shortage { why, hopeless, .. }) = shortage(&pod, others, offer) else { return pod };
+    let Some(Shortage { why, hopeless, .. }) =
+        fixed_size(&pod, held).or_else(|| shortage(&pod, others, offer))
+    else {
+        return pod;
+    };
     let asked = pod.members.iter().map(|member| member.spec.resources.clone()).collect();
     for member in &mut pod.members {
         member.spec.resources =
@@ -145,6 +149,25 @@ struct Shortage {
     why: String,
     /// It would not fit an empty node either.
     hopeless: bool,
+}
+
+/// A guest learns of its CPUs and memory only as it boots.
+fn fixed_size(pod: &Desired, held: &Desired) -> Option<Shortage> {
+    let (new, old) =
+        (&pod.members.first().filter(|_| pod.is_vm())?.spec, &held.members.first()?.spec);
+    let is_fixed = |resource: &&str| {
+        let amounts = |of: &Container| {
+            let all = of.resources.as_ref();
+            (resources::request(all, resource), resources::limit(all, resource))
+        };
+        let mut policies = new.resize_policy.iter().flatten();
+        amounts(new) != amounts(old)
+            && !policies
+                .any(|it| it.resource_name == *resource && it.restart_policy == "RestartContainer")
+    };
+    let resource = ["cpu", "memory"].into_iter().find(is_fixed)?;
+    let why = format!("A VM's {resource} changes only with the resizePolicy RestartContainer");
+    Some(Shortage { resource: resource.into(), why, hopeless: true })
 }
 
 fn shortage(pod: &Desired, others: &[Arc<Desired>], offer: &Offer) -> Option<Shortage> {

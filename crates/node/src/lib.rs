@@ -21,6 +21,7 @@ pub mod source;
 mod stats;
 mod tenant;
 mod view;
+mod vm;
 mod volume;
 
 pub use berth_dns::Name as DomainName;
@@ -29,6 +30,7 @@ pub use key::TenantName;
 pub use network::dns::DnsSettings;
 pub use node::{Node, NodeFolder, Settings};
 pub use server::LogOptions;
+pub use vm::NO_EXEC;
 
 /// Runs work that may wait on the disk or the kernel, so that it holds up no other pod.
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {

@@ -48,7 +48,10 @@ pub fn pod_request(pod: &Desired, resource: &str) -> i64 {
 pub fn pod_limit(pod: &Desired, resource: &str) -> Option<i64> {
     let own = limit(pod.spec().resources.as_ref(), resource);
     let total = own.or_else(|| peak(pod, |each| limit(each, resource)))?;
-    Some(total.saturating_add(overhead(pod, resource)))
+    // A VM of `berth run`, or one of Virtlet's, has no RuntimeClass to make room for QEMU.
+    let qemu =
+        if pod.is_vm() && resource == "memory" { berth_vm::OVERHEAD + total / 256 } else { 0 };
+    Some(total.saturating_add(overhead(pod, resource).max(qemu)))
 }
 
 fn overhead(pod: &Desired, resource: &str) -> i64 {

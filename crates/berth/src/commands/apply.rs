@@ -44,15 +44,17 @@ impl Files {
         let documents = berth_manifest::read(&self.paths)?;
         let objects = berth_manifest::objects(&documents, namespace)?;
         for Located { value, origin } in &objects {
-            let (prefix, spec) = match value {
-                Object::Pod(pod) => ("spec", pod.spec.as_ref()),
-                Object::Deployment(deployment) => (
-                    "spec.template.spec",
-                    deployment.spec.as_ref().and_then(|spec| spec.template.spec.as_ref()),
-                ),
+            let (prefix, metadata, spec) = match value {
+                Object::Pod(pod) => ("spec", pod.metadata.clone(), pod.spec.clone()),
+                Object::Deployment(deployment) => {
+                    let template = deployment.spec.clone().unwrap_or_default().template;
+                    ("spec.template.spec", template.metadata.unwrap_or_default(), template.spec)
+                }
                 _ => continue,
             };
-            if let Some(unsupported) = spec.and_then(berth_node::source::files::unsupported_field) {
+            let mut spec = spec.unwrap_or_default();
+            berth_manifest::vm::normalize(&metadata, &mut spec);
+            if let Some(unsupported) = berth_node::source::files::unsupported_field(&spec) {
                 let field = FieldPath::default().join(prefix).join(&unsupported.field);
                 let document = documents.iter().find(|document| document.origin == *origin);
                 let origin = document.map_or(origin.clone(), |document| document.locate(&field));

@@ -13,3 +13,4 @@ pub mod logs;
 pub mod node;
 pub mod probe;
 pub mod run;
+pub mod vm;

@@ -121,8 +121,8 @@ mod tests {
 
     #[test]
     fn the_manifests_let_nodes_only_read() {
-        let [(roles, role), (bindings, binding)] = &manifests(crate::MANIFESTS)[..] else {
-            panic!("two objects")
+        let [(roles, role), (bindings, binding), ..] = &manifests(crate::MANIFESTS)[..] else {
+            panic!("a role and its binding come first")
         };
         assert_eq!([&roles.plural, &bindings.plural], ["clusterroles", "clusterrolebindings"]);
         for rule in role.data["rules"].as_array().unwrap() {

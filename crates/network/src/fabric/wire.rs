@@ -79,6 +79,7 @@ impl Fabric {
             Fault::new(Code::NetworkSetupFailed, format!("the namespace behind {link} is gone"))
         })?;
         self.connect(link, &inner, wire.address).await?;
+        crate::tap::join(&netlink::links(&inner)?).await?;
         if wire.routes_loopback { self.set_route_localnet(link).await } else { Ok(()) }
     }
 

@@ -23,12 +23,14 @@ use berth_fault::{Code, Fault, OrFault};
 use berth_runtime::log::{Reader, Selection};
 use berth_runtime::{Bundle, Exit, Input, Started};
 
-pub use self::health::check_health;
+pub use self::health::{at_launch as health_at_launch, check_health};
 pub use self::image::Images;
+pub use self::spec::namespaces;
 use crate::ailments::Subject;
 use crate::blocking;
 use crate::pod::{Ended, Hindrance, Isolation, Observed, PodContext, Run, support};
 use crate::source::Event;
+use crate::vm;
 use crate::volume::Volumes;
 
 /// The kubelet's limits on a termination message: from its file, and from the log's tail.
@@ -46,6 +48,7 @@ pub struct Prepared {
     sub_paths: Vec<mounts::SubPath>,
     /// The container whose PID namespace it joins.
     target: Option<Started>,
+    machine: Option<Box<vm::Groundwork>>,
 }
 
 /// Fetches the image and works out the spec. It makes nothing that a sandbox's removal does not
@@ -59,12 +62,22 @@ pub async fn prepare(
     let gone = || Fault::new(Code::LaunchFailed, "the pod no longer has this container");
     let member = pod.desired.member(name).ok_or_else(gone)?;
     let unoffered = crate::admission::unoffered(&member.spec, pod.tenant.offer.borrow().as_ref());
-    if let Some(mut unsupported) = support::in_container(&member.spec).or(unoffered) {
+    let unsupported = match pod.desired.is_vm() {
+        true => vm::support::in_member(member),
+        false => support::in_container(&member.spec),
+    };
+    if let Some(mut unsupported) = unsupported.or(unoffered) {
         unsupported.field = format!("{}{{{name}}}.{}", member.list(), unsupported.field);
         return Err(unsupported.fault().into());
     }
     pod.node().ailments.check(Subject::Host)?;
     spec::check_memory_limit(member)?;
+    if pod.desired.is_vm() {
+        let (run, bundle, groundwork) =
+            Box::pin(vm::prepare(pod, member, volumes, observed)).await?;
+        let machine = Some(Box::new(groundwork));
+        return Ok(Prepared { run, bundle, sub_paths: Vec::new(), target: None, machine });
+    }
     let (reference, image) = image::obtain(pod, member, observed).await?;
     let volumes = &volumes.with_images(pod, member).await?;
 
@@ -123,12 +136,13 @@ pub async fn prepare(
         bundle: Bundle { spec, layers: image.layers, cgroup, log, input, runtime },
         sub_paths,
         target,
+        machine: None,
     })
 }
 
 /// Returns once the container's own program runs. A failure leaves nothing in the runtime.
 pub async fn launch(pod: &PodContext, name: &str, prepared: Prepared) -> Result<Started, Fault> {
-    let Prepared { run: Run { id, .. }, bundle, sub_paths, target } = prepared;
+    let Prepared { run: Run { id, .. }, bundle, sub_paths, target, machine } = prepared;
     // The spec names it by pid, which a process of the host's may have taken during a long pull.
     if target.is_some_and(|target| target.process.open().is_none()) {
         return Err(Fault::new(Code::LaunchFailed, "its target container has exited"));
@@ -144,17 +158,19 @@ pub async fn launch(pod: &PodContext, name: &str, prepared: Prepared) -> Result<
             pod.node().runtime.create(&id, bundle)
         })
     };
-    let started = match async {
+    let start = async {
         create.await?;
-        node.runtime.start(&id).await
-    }
-    .await
-    {
-        // The keeper may have died after the start, and before it could say so.
-        Err(fault) if fault.code == Code::KeeperUnreachable => {
-            node.runtime.find_now(&id).ok_or(fault)
+        match node.runtime.start(&id).await {
+            // The keeper may have died after the start, and before it could say so.
+            Err(fault) if fault.code == Code::KeeperUnreachable => {
+                node.runtime.find_now(&id).ok_or(fault)
+            }
+            started => started,
         }
-        started => started,
+    };
+    let started = match machine {
+        Some(machine) => Box::pin(machine.launch(pod, &id, start)).await,
+        None => start.await,
     };
     if started.is_err() {
         _ = blocking(move || node.runtime.remove(&id)).await;

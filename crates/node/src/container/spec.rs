@@ -158,7 +158,7 @@ fn variables(
     all.into_iter().map(|(name, value)| format!("{name}={value}")).collect()
 }
 
-fn namespaces(pod: &PodContext, target: Option<Started>) -> Vec<Value> {
+pub fn namespaces(pod: &PodContext, target: Option<Started>) -> Vec<Value> {
     let spec = pod.desired.spec();
     let shares_processes = spec.share_process_namespace == Some(true);
     let mut pinned = pod::namespaces(&pod.desired);

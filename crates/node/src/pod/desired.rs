@@ -3,6 +3,7 @@
 use std::sync::LazyLock;
 
 use berth_fault::Fault;
+use berth_manifest::vm;
 use jiff::SignedDuration;
 use k8s_openapi::api::core::v1::{
     Container, Pod, PodSecurityContext, PodSpec, ResourceRequirements,
@@ -90,6 +91,7 @@ impl Desired {
     pub fn new(mut pod: Pod) -> Self {
         pod.metadata.managed_fields = None;
         let spec = pod.spec.get_or_insert_default();
+        vm::normalize(&pod.metadata, spec);
         let unsupported = support::unsupported_field(spec).map(|field| field.fault());
         let member = |role| move |spec| Member { spec, role, target: None };
         let init = spec.init_containers.take().into_iter().flatten().map(|spec| {
@@ -122,7 +124,13 @@ impl Desired {
     }
 
     /// A newer version of this pod. Nothing undoes a deletion.
-    pub fn updated(&self, pod: Pod) -> Self {
+    pub fn updated(&self, mut pod: Pod) -> Self {
+        // Virtlet's annotation can be edited, but a pod never changes its kind.
+        if self.is_vm() {
+            pod.spec.get_or_insert_default().runtime_class_name = Some(vm::RUNTIME_CLASS.into());
+        } else if vm::is_vm(&pod) {
+            pod.metadata.annotations.get_or_insert_default().remove(vm::TARGET_RUNTIME.0);
+        }
         let newer = Self::new(pod);
         Self {
             deletion: newer.deletion.or(self.deletion),
@@ -232,6 +240,10 @@ impl Desired {
 
     pub fn with_role(&self, role: Role) -> impl DoubleEndedIterator<Item = &Member> {
         self.members.iter().filter(move |member| member.role == role)
+    }
+
+    pub fn is_vm(&self) -> bool {
+        vm::has_class(self.spec())
     }
 
     pub fn host_network(&self) -> bool {

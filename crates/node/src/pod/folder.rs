@@ -77,6 +77,15 @@ impl PodFolder {
         self.memory.join("volumes").join(name)
     }
 
+    /// What a virtual machine has on disk. No volume can have this name.
+    pub fn machine_disks(&self) -> PathBuf {
+        self.disk_volume("@machine")
+    }
+
+    pub fn machine_memory(&self) -> PathBuf {
+        self.memory.join("machine")
+    }
+
     /// Where a container's subPath is pinned.
     pub fn sub_path(&self, container: &str, index: usize) -> PathBuf {
         self.memory.join("subpaths").join(format!("{container}.{index}"))

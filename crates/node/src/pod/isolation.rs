@@ -62,7 +62,7 @@ impl Isolation {
 }
 
 fn is_usual(pod: &Desired) -> bool {
-    pod.spec().host_users != Some(false) && pod.spec().runtime_class_name.is_none()
+    pod.spec().host_users != Some(false) && (pod.spec().runtime_class_name.is_none() || pod.is_vm())
 }
 
 fn allocate(pod: &PodContext) -> Result<IdRange, Fault> {

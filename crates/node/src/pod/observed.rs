@@ -15,6 +15,7 @@ use super::Desired;
 use crate::key::PodKey;
 use crate::network::HostPort;
 use crate::resources::{Allowance, Qos};
+use crate::vm::guest::Guest;
 
 /// The kubelet's back-off for crashes and pulls: 10 s, doubling to 5 minutes.
 const FIRST_BACKOFF: SignedDuration = SignedDuration::from_secs(10);
@@ -41,6 +42,8 @@ pub struct Observed {
     pub ending: Option<Timestamp>,
     pub verdict: Option<Verdict>,
     pub containers: BTreeMap<String, Container>,
+    #[serde(default, skip_serializing_if = "Guest::is_blank")]
+    pub guest: Guest,
     #[serde(skip)]
     pub sandbox_work: Work,
     #[serde(skip)]
@@ -244,6 +247,7 @@ impl Observed {
             ending: None,
             verdict: desired.is_settled().then_some(Verdict::Settled),
             containers: known.flatten().flatten().filter_map(recall).collect(),
+            guest: Guest::default(),
             sandbox_work: Work::default(),
             volumes: Volumes::default(),
             resizing: Work::default(),
@@ -431,6 +435,10 @@ impl Run {
             remains: Remains::Gone,
             ..Self::new(image)
         })
+    }
+
+    pub fn is_signalled(&self) -> bool {
+        self.stop.is_some_and(|stop| matches!(stop.stage, StopStage::Signalled(_)))
     }
 
     pub fn has_started(&self) -> bool {

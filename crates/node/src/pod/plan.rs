@@ -7,6 +7,7 @@ use super::observed::{
     Container, Health, Observed, Remains, Run, Sandbox, Stop, StopStage, Verdict, Work,
 };
 use super::{Desired, Member, Role, resize};
+use crate::vm::guest;
 
 /// Even a forced deletion gives a container this long, as the kubelet does.
 const SHORTEST_GRACE: SignedDuration = SignedDuration::from_secs(2);
@@ -37,6 +38,8 @@ pub enum Step {
     Kill(String),
     /// Remove the cgroup and root of a run that has ended.
     Collect(String),
+    /// Take on what has been asked of a virtual machine.
+    Accept(String),
     Judge(Verdict),
     /// Give up all that is being fetched or prepared.
     BeginEnding,
@@ -186,6 +189,9 @@ impl Planner<'_> {
 
     fn run(&mut self) {
         let Self { desired, observed, .. } = *self;
+        if let Some(request) = observed.guest.next_request(desired) {
+            return self.push(Step::Accept(request));
+        }
         if desired.unsupported.is_some() && !observed.is_active() {
             if self.may_try(&observed.sandbox_work) {
                 self.push(Step::Refuse);
@@ -256,7 +262,10 @@ impl Planner<'_> {
         let Some(run) = running.filter(|run| run.stop.is_none()) else { return };
         if let Health::Failed(grace) = run.health {
             self.stop(member.name(), self.now, SignedDuration::from_secs(grace));
-        } else if run.image != member.image() || resize::needs_restart(member, run) {
+        } else if run.image != member.image()
+            || resize::needs_restart(member, run)
+            || self.observed.guest.must_end(self.desired, run)
+        {
             self.push(Step::Supersede(member.name().into()));
             self.stop(member.name(), self.now, self.desired.grace());
         }
@@ -299,6 +308,7 @@ impl Planner<'_> {
             return true;
         }
         if !wants_to_run(self.desired, member, container)
+            || guest::is_stopped(self.desired)
             || container.run.as_ref().is_some_and(|run| run.remains != Remains::Gone)
             || restart_time(member, container).is_some_and(|time| !self.reached(time))
         {

@@ -6,6 +6,7 @@ use super::observed::{Container, Hindrance, Observed, Remains, Run, Sandbox, Sto
 use super::plan::Step;
 use super::{Desired, Role};
 use crate::resources::Allowance;
+use crate::vm::guest::Request;
 
 impl Observed {
     /// Notes that `step` is under way, so that the planner does not ask for it again.
@@ -40,6 +41,9 @@ impl Observed {
             Step::Prepare(name) => self.container_mut(name).preparation.busy = true,
             Step::Launch(name) => self.container_mut(name).prepared = false,
             Step::Resize => self.resizing.busy = true,
+            Step::Accept(text) => {
+                self.guest.request = Some(Request::accept(text.clone(), desired, self));
+            }
             Step::MarkInitialized => self.initialized = true,
             Step::Judge(verdict) => self.verdict = Some(verdict.clone()),
             Step::BeginEnding => {

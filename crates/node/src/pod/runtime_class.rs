@@ -40,6 +40,10 @@ pub async fn program(pod: &PodContext) -> Result<Option<PathBuf>, Fault> {
     if handler == OWN {
         return Ok(None);
     }
+    if handler == berth_manifest::vm::RUNTIME_CLASS {
+        return Err(missing(format!("the RuntimeClass of VMs is called {handler}, not {name:?}"))
+            .fix(format!("write runtimeClassName: {handler}")));
+    }
     if !HANDLERS.contains(&handler.as_str()) {
         return Err(missing(format!("no runtime for {handler:?} is configured"))
             .fix(format!("give the RuntimeClass {name:?} one of the handlers {choices}")));

@@ -11,6 +11,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::observed::{Ended, Health, Hindrance, Hold, Observed, Run, Sandbox, Verdict};
 use super::{Desired, Member, Role, plan, resize};
+use crate::vm::guest;
 
 /// How long a failed pull shows as `ErrImagePull`, before it shows as `ImagePullBackOff`.
 const PULL_ERROR_SHOWN: SignedDuration = SignedDuration::from_secs(5);
@@ -47,6 +48,7 @@ pub fn status(
     let phase = view.phase();
     let mut conditions = view.conditions(phase);
     conditions.extend(view.passing_conditions());
+    conditions.extend(guest::conditions(desired, observed));
     for condition in &mut conditions {
         let same = |old: &&PodCondition| {
             (&old.type_, &old.status) == (&condition.type_, &condition.status)
@@ -145,6 +147,7 @@ impl View<'_> {
             Role::Ephemeral => false,
             Role::App | Role::Sidecar => {
                 container.running().is_some_and(|run| run.health == Health::Ready)
+                    && !self.observed.guest.is_paused()
             }
         }
     }
@@ -255,6 +258,10 @@ impl View<'_> {
     /// Why a container that should run does not, if there is more to say than "not yet".
     fn hindrance(&self, member: &Member) -> Option<(&'static str, String)> {
         let container = self.observed.container(member.name());
+        if guest::is_stopped(self.desired) {
+            let message = format!("`berth vm start {}` starts it", self.observed.key.name);
+            return Some((berth_manifest::vm::STOPPED, message));
+        }
         if let Some(hold) = &container.preparation.hold {
             let Hindrance { reason, fault } = &hold.hindrance;
             return Some(match pull_backoff_begins(hold) {

@@ -18,6 +18,7 @@ use super::{Desired, resize, sandbox};
 use crate::ailments::Subject;
 use crate::container::{self, Prepared};
 use crate::source::Event;
+use crate::vm::guest::Sighting;
 use crate::volume::{self, Volumes};
 
 /// Work that a step has called for.
@@ -35,6 +36,7 @@ pub enum Slot {
     Preparation(String),
     Health(String),
     Stop(String),
+    Machine,
 }
 
 pub enum Outcome {
@@ -48,22 +50,27 @@ pub enum Outcome {
     Exited(String, Ended),
     Collected(ContainerId),
     Resized(Result<Arc<Desired>, Fault>),
+    Sighted(ContainerId, Sighting),
+    Acted(Result<(), String>),
 }
 
 impl Job {
-    fn new(work: impl Future<Output = Outcome> + Send + 'static) -> Self {
+    pub(super) fn new(work: impl Future<Output = Outcome> + Send + 'static) -> Self {
         Self { slot: None, work: work.map(Some).boxed(), unrecorded: None }
     }
 
-    fn silent(work: impl Future<Output = ()> + Send + 'static) -> Self {
+    pub(super) fn silent(work: impl Future<Output = ()> + Send + 'static) -> Self {
         Self { slot: None, work: work.map(|()| None).boxed(), unrecorded: None }
     }
 
-    fn held_in(self, slot: Slot) -> Self {
+    pub(super) fn held_in(self, slot: Slot) -> Self {
         Self { slot: Some(slot), ..self }
     }
 
-    fn if_unrecorded(self, outcome: impl FnOnce(Fault) -> Outcome + Send + 'static) -> Self {
+    pub(super) fn if_unrecorded(
+        self,
+        outcome: impl FnOnce(Fault) -> Outcome + Send + 'static,
+    ) -> Self {
         Self { unrecorded: Some(Box::new(outcome)), ..self }
     }
 }
@@ -133,7 +140,9 @@ impl Worker {
             }
             Step::Signal(name) => {
                 self.tasks.remove(&Slot::Stop(name.clone()));
-                let run = self.observed.container(&name).running()?;
+                // Whoever tends a machine presses its power button instead.
+                let run =
+                    self.observed.container(&name).running().filter(|_| !pod.desired.is_vm())?;
                 run.started?.process.signal(berth_runtime::signal_numbered(run.stop_signal));
                 None
             }
@@ -153,6 +162,7 @@ impl Worker {
                 let id = run.id.clone();
                 Some(Job::new(container::collect(pod, name, run).map(|()| Outcome::Collected(id))))
             }
+            Step::Accept(_) => self.begin_request(),
             Step::Judge(Verdict::Failed { reason, message }) => {
                 pod.announce(None, Event::warning(&reason, message));
                 None
@@ -279,6 +289,8 @@ impl Worker {
             Outcome::Exited(name, ended) => {
                 self.tasks.remove(&Slot::Health(name.clone()));
                 self.tasks.remove(&Slot::Stop(name.clone()));
+                self.tasks.remove(&Slot::Machine);
+                observed.guest.sighting = None;
                 observed.container_mut(&name).end(ended);
                 self.announce_backoff(&name);
             }
@@ -289,6 +301,12 @@ impl Worker {
             Outcome::Resized(Err(fault)) => {
                 fail(&mut observed.resizing, None, "ResizeError", fault.into())
             }
+            Outcome::Sighted(id, seen) => {
+                if observed.run_mut(&id).is_some_and(|run| run.ended.is_none()) {
+                    self.sighted(seen);
+                }
+            }
+            Outcome::Acted(outcome) => self.conclude_request(outcome),
             Outcome::Collected(id) => {
                 observed.run_mut(&id).into_iter().for_each(|run| run.remains = Remains::Gone)
             }
@@ -313,14 +331,21 @@ impl Worker {
     /// Waits for a running container's exit, and meanwhile runs its hook and probes.
     pub(super) fn watch_over(&mut self, name: &str) {
         let Some(run) = self.observed.container(name).running().cloned() else { return };
-        let (outcomes, id) = (self.outcomes.clone(), run.id.clone());
-        let tell = move |health| _ = outcomes.send(Outcome::Health(id.clone(), health));
-        let health = container::check_health(self.context(), name.into(), run.clone(), tell);
-        self.spawn(Job::silent(health).held_in(Slot::Health(name.into())), &Ok(()));
-
+        match self.desired.is_vm() {
+            true => self.tend_machine(name, &run),
+            false => self.check_health(name),
+        }
         let exit = container::await_exit(&self.context(), name, &run);
         let name = name.to_owned();
         self.spawn(Job::new(exit.map(|ended| Outcome::Exited(name, ended))), &Ok(()));
+    }
+
+    pub(super) fn check_health(&mut self, name: &str) {
+        let Some(run) = self.observed.container(name).running().cloned() else { return };
+        let (outcomes, id) = (self.outcomes.clone(), run.id.clone());
+        let tell = move |health| _ = outcomes.send(Outcome::Health(id.clone(), health));
+        let health = container::check_health(self.context(), name.into(), run, tell);
+        self.spawn(Job::silent(health).held_in(Slot::Health(name.into())), &Ok(()));
     }
 
     /// The container's spec has changed, so what was prepared from the old one is of no use.
@@ -334,7 +359,7 @@ impl Worker {
 
 /// Whether the container itself is what failed to start, which counts as a run of it. Any other
 /// fault is the node's, and only holds the container.
-fn is_own_doing(fault: &Fault) -> bool {
+pub fn is_own_doing(fault: &Fault) -> bool {
     matches!(
         fault.code,
         Code::LaunchFailed

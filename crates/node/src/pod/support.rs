@@ -40,7 +40,7 @@ pub fn within<T>(
     items?.iter().enumerate().find_map(|(index, item)| Some(check(item)?.beneath(list, index)))
 }
 
-fn any<T>(list: Option<&Vec<T>>) -> bool {
+pub fn any<T>(list: Option<&Vec<T>>) -> bool {
     list.is_some_and(|list| !list.is_empty())
 }
 
@@ -48,8 +48,11 @@ fn any<T>(list: Option<&Vec<T>>) -> bool {
 pub fn unsupported_field(spec: &PodSpec) -> Option<Unsupported> {
     in_spec(spec)
         .or_else(|| within("volumes", spec.volumes.as_ref(), crate::volume::support::in_volume))
-        .or_else(|| within("initContainers", spec.init_containers.as_ref(), in_container))
-        .or_else(|| within("containers", Some(&spec.containers), in_container))
+        .or_else(|| match berth_manifest::vm::has_class(spec) {
+            true => crate::vm::support::in_spec(spec),
+            false => within("initContainers", spec.init_containers.as_ref(), in_container)
+                .or_else(|| within("containers", Some(&spec.containers), in_container)),
+        })
 }
 
 const NO_SELINUX: &str = "berth applies no SELinux labels";
@@ -111,7 +114,7 @@ pub fn in_container(container: &Container) -> Option<Unsupported> {
         (
             any(container.volume_devices.as_ref()),
             "volumeDevices",
-            "berth attaches no block volumes",
+            "berth attaches block volumes only to VMs",
         ),
         (
             any(container.restart_policy_rules.as_ref()),

@@ -161,6 +161,7 @@ impl Worker {
         {
             self.observed.lose_sandbox();
         }
+        self.observed.guest.resume();
         let names: Vec<String> = self.observed.containers.keys().cloned().collect();
         for name in names {
             let container = self.observed.container_mut(&name);

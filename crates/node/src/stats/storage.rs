@@ -25,6 +25,7 @@ impl PodStorage {
         let folder = PodFolder::of(&node.folder, &observed.key);
         let containers = observed.containers.iter().map(|(name, container)| {
             let written = container.run.as_ref().map(|run| node.runtime.writable_layer(&run.id));
+            let written = if desired.is_vm() { Some(folder.machine_disks()) } else { written };
             let root = written.as_deref().map(Footprint::of).unwrap_or_default();
             (name.clone(), ContainerStorage { root, logs: Footprint::of(&folder.container(name)) })
         });

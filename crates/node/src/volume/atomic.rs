@@ -55,6 +55,12 @@ pub fn write(volume: &Path, files: &Files, group: Option<u32>) -> io::Result<()>
     link_top_level(volume, files)
 }
 
+/// The files that the volume holds now.
+pub fn read(volume: &Path) -> io::Result<Files> {
+    let (version, mut found) = (fs::read_link(volume.join(CURRENT))?, Files::new());
+    read_tree(&volume.join(version), Path::new(""), &mut found).map(|()| found)
+}
+
 /// Adds the links that are missing, and removes the links and folders of earlier versions.
 fn link_top_level(volume: &Path, files: &Files) -> io::Result<()> {
     let current = fs::read_link(volume.join(CURRENT))?;

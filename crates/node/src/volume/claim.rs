@@ -14,6 +14,7 @@ use k8s_openapi::api::core::v1::{
     HostPathVolumeSource, Node, PersistentVolume, PersistentVolumeClaim, PersistentVolumeSpec,
     Volume,
 };
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use kube::ResourceExt;
 
 use super::{Place, host_path, ownership, support};
@@ -51,22 +52,32 @@ impl<'a> Claim<'a> {
             held(format!("the PersistentVolume {name:?} of the claim {:?} is gone", self.name))
                 .fix("restore it, or delete the claim and make it again")
         })?;
-        let spec = volume.spec.unwrap_or_default();
+        let mut spec = volume.spec.unwrap_or_default();
+        let is_disk =
+            self.pod.desired.is_vm() && spec.volume_mode.take().as_deref() == Some("Block");
         support::in_persistent_volume(&name, &spec)?;
         self.check_affinity(&name, &spec).await?;
 
         let (pod, link) = (self.pod.clone(), self.link);
         blocking(move || {
-            let path = folder(&spec)?;
+            let path = match &spec.local {
+                Some(device) if is_disk => PathBuf::from(&device.path),
+                _ => folder(&spec)?,
+            };
             // The kubelet's rules: never for a hostPath, and only for a volume's first user, since
             // a program such as PostgreSQL may have tightened the modes since.
-            if spec.local.is_some() && !read_only {
+            if spec.local.is_some() && !read_only && !is_disk {
                 ownership::apply(&pod, &path, || is_in_use(&pod, &path))?;
             }
             record(&link, &path).or_fault(Code::VolumeSetupFailed, || "cannot record its path")?;
             Ok(Place { path, read_only })
         })
         .await
+    }
+
+    pub async fn size(&self) -> Result<Option<Quantity>, Fault> {
+        let claim = self.read::<PersistentVolumeClaim>(Some(&self.pod.key.namespace), &self.name);
+        Ok(claim.await?.and_then(|claim| claim.spec?.resources?.requests?.remove("storage")))
     }
 
     async fn bound_volume(&self) -> Result<String, Fault> {

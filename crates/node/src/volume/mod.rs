@@ -17,7 +17,9 @@ use std::path::PathBuf;
 use berth_fault::{Code, Fault, OrFault};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Volume, VolumeMount};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
+pub use self::atomic::read as read_files;
 use self::projected::Tokens;
 use crate::blocking;
 use crate::pod::{Hindrance, Member, PodContext};
@@ -65,7 +67,9 @@ pub async fn write(pod: PodContext, mut volumes: Volumes) -> Result<Volumes, Fau
     let mut first_fault = None;
     for volume in pod.desired.spec().volumes.iter().flatten() {
         // As with the kubelet, a volume that nothing mounts cannot hold the pod.
-        if volume.image.is_some() || all_mounts(&pod, volume).next().is_none() {
+        if volume.image.is_some()
+            || (all_mounts(&pod, volume).next().is_none() && !is_device(&pod, volume))
+        {
             continue;
         }
         // One broken volume must not keep another's token from being renewed.
@@ -107,6 +111,27 @@ async fn write_one(pod: &PodContext, volume: &Volume, volumes: &Volumes) -> Resu
         Place { path: path.or_fault(Code::VolumeSetupFailed, unwritable)?, read_only: false }
     };
     blocking(move || need.check(&place.path).map(|()| place)).await
+}
+
+/// Whether the node writes its files, from objects or from the pod itself.
+pub fn holds_files(volume: &Volume) -> bool {
+    let Volume { config_map, secret, downward_api, projected, .. } = volume;
+    config_map.is_some() || secret.is_some() || downward_api.is_some() || projected.is_some()
+}
+
+/// What the volume's claim asks for, if it has one.
+pub async fn claimed_size(pod: &PodContext, volume: &Volume) -> Result<Option<Quantity>, Fault> {
+    match claim::Claim::of(pod, volume) {
+        Some(claim) => claim.size().await,
+        None => Ok(None),
+    }
+}
+
+fn is_device(pod: &PodContext, volume: &Volume) -> bool {
+    let members = pod.desired.members.iter();
+    members
+        .flat_map(|member| member.spec.volume_devices.iter().flatten())
+        .any(|it| it.name == volume.name)
 }
 
 fn mounts<'a>(member: &'a Member, volume: &'a Volume) -> impl Iterator<Item = &'a VolumeMount> {

@@ -41,7 +41,7 @@ pub fn in_persistent_volume(name: &str, spec: &PersistentVolumeSpec) -> Result<(
     let has_options = spec.mount_options.as_ref().is_some_and(|options| !options.is_empty());
     let is_block = spec.volume_mode.as_deref() == Some("Block");
     let found = other_driver(spec, KNOWN).or(first([
-        (is_block, "volumeMode", "berth attaches no block volumes"),
+        (is_block, "volumeMode", "berth attaches block volumes only to VMs"),
         (has_options, "mountOptions", "berth binds the folder as the node has mounted it"),
     ]));
     let Some(Unsupported { field, reason }) = found else { return Ok(()) };

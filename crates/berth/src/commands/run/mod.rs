@@ -118,7 +118,8 @@ async fn follow(
 async fn fetch_images(pods: &[Pod], context: &Context) -> anyhow::Result<()> {
     let (store, tenant) = (context.images()?, TenantName::system());
     let mut seen = std::collections::HashSet::new();
-    for spec in pods.iter().flat_map(|pod| &pod.spec) {
+    for spec in pods.iter().filter(|pod| !berth_manifest::vm::is_vm(pod)).flat_map(|pod| &pod.spec)
+    {
         for container in spec.init_containers.iter().flatten().chain(&spec.containers) {
             let reference =
                 container.image.as_deref().and_then(|image| image.parse::<Reference>().ok());

@@ -131,8 +131,11 @@ fn has_run(container: &ContainerStatus) -> bool {
 
 /// A container that crashes has started, and may yet succeed.
 fn is_held(container: &ContainerStatus) -> bool {
-    summary::hindrance(container)
-        .is_some_and(|(reason, _)| reason != "CrashLoopBackOff" || !has_run(container))
+    summary::hindrance(container).is_some_and(|(reason, _)| match reason {
+        "CrashLoopBackOff" => !has_run(container),
+        // It waits for `berth vm start`.
+        reason => reason != berth_manifest::vm::STOPPED,
+    })
 }
 
 /// Running, or on its way to that with nothing but time in between.

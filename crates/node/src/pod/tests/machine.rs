@@ -86,6 +86,7 @@ impl Machine {
                     .for_each(Run::hook_returned);
             }
             Step::Signal(_)
+            | Step::Accept(_)
             | Step::MarkInitialized
             | Step::Supersede(_)
             | Step::Stop { .. }

@@ -31,7 +31,11 @@ pub async fn exec(
     if command.is_empty() {
         return Err((StatusCode::BAD_REQUEST, "you must specify a command".into()));
     }
-    let run = running(&Target::container(&tenant, &namespace, &pod, &container)?, &container)?;
+    let target = Target::container(&tenant, &namespace, &pod, &container)?;
+    if target.entry.desired.borrow().is_vm() {
+        return Err((StatusCode::BAD_REQUEST, crate::vm::NO_EXEC.into()));
+    }
+    let run = running(&target, &container)?;
     remote::serve(request, wanted, move |remote| async move {
         execute(&tenant.node.runtime, &run.id, command, wanted.terminal, remote).await
     })

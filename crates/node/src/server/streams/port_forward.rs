@@ -132,6 +132,13 @@ async fn dial(pod: &Target, port: u16) -> io::Result<TcpStream> {
     if pod.entry.observed.borrow().sandbox != Sandbox::Ready {
         return Err(io::Error::other("the pod is not running"));
     }
+    // Inside a VM's namespace, its address leads to nobody.
+    let guest = pod.entry.observed.borrow().address.filter(|_| pod.entry.desired.borrow().is_vm());
+    if let Some(address) = guest {
+        let socket =
+            tokio::time::timeout(STREAM_CREATION, TcpStream::connect((address, port))).await??;
+        return socket.set_nodelay(true).map(|()| socket);
+    }
     let sockets = || (TcpSocket::new_v4(), TcpSocket::new_v6());
     let (four, six) = if pod.entry.desired.borrow().host_network() {
         sockets()

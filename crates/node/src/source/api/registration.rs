@@ -173,6 +173,8 @@ impl Registration<'_> {
             ("beta.kubernetes.io/os", "linux"),
             ("beta.kubernetes.io/arch", host::architecture()),
         ]);
+        // Virtlet's manifests select their nodes by this.
+        labels.extend(crate::vm::qemu().is_ok().then_some(("extraRuntime", "virtlet")));
         labels.extend(self.labels.iter().map(|Label { key, value }| (&**key, &**value)));
         labels
     }

@@ -17,7 +17,7 @@ use serde::de::DeserializeOwned;
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, Lines};
 use tokio::net::UnixStream;
 
-use super::service::{Apply, Changes, Delete, SOCKET, Services};
+use super::service::{Annotate, Apply, Changes, Delete, SOCKET, Services};
 use super::store::{self, Outcomes};
 use crate::node::NodeFolder;
 use crate::server::LogOptions;
@@ -84,6 +84,13 @@ impl Client {
     /// Applies all of `objects` or none. With `only_new`, none of them may exist yet.
     pub async fn apply(&self, objects: Vec<Object>, only_new: bool) -> Outcomes {
         self.change("/apply", &Apply { objects, only_new }).await
+    }
+
+    pub async fn annotate(&self, pod: &Pod, key: &str, value: &str) -> Result<(), Fault> {
+        let pod = Object::Pod(pod.clone().into()).key();
+        self.change("/annotate", &Annotate { pod, key: key.into(), value: value.into() })
+            .await
+            .map(drop)
     }
 
     /// Returns once the objects' pods are gone. `grace` overrides their own periods.

@@ -46,6 +46,13 @@ pub(super) struct Delete {
     pub grace: Option<i64>,
 }
 
+#[derive(Serialize, Deserialize)]
+pub(super) struct Annotate {
+    pub pod: ObjectKey,
+    pub key: String,
+    pub value: String,
+}
+
 /// The Services, with their addresses and statuses.
 #[derive(Serialize, Deserialize)]
 pub struct Services {
@@ -87,6 +94,7 @@ pub async fn serve(node: Arc<Node>, ready: impl FnOnce()) -> Result<(), Fault> {
 
     let service = Service { source, tenant: tenant.clone(), retired: Arc::default() };
     let routes = Router::new()
+        .route("/annotate", post(annotate))
         .route("/apply", post(apply))
         .route("/delete", post(delete))
         .route("/retire", post(retire))
@@ -151,6 +159,17 @@ async fn services(State(service): State<Service>) -> Json<Services> {
 
 async fn apply(State(service): State<Service>, Json(request): Json<Apply>) -> Json<Outcomes> {
     Json(service.source.apply(&service.tenant, request.objects, request.only_new))
+}
+
+async fn annotate(State(service): State<Service>, Json(request): Json<Annotate>) -> Json<Outcomes> {
+    let Annotate { pod, key, value } = request;
+    let stored = service.source.state().store.objects().find(|each| each.key() == pod).cloned();
+    let Some(mut object) = stored else {
+        let summary = format!("{pod} is a replica, which only a cluster lets differ from the rest");
+        return Json(Err(Fault::new(Code::ObjectConflict, summary).fix("run it as a Pod")));
+    };
+    object.metadata_mut().annotations.get_or_insert_default().insert(key, value);
+    Json(service.source.apply(&service.tenant, vec![object], false))
 }
 
 async fn delete(State(service): State<Service>, Json(request): Json<Delete>) -> Json<Outcomes> {
