@@ -87,7 +87,7 @@ fn on_three_nodes_it_passes_and_names_each_hop_that_is_broken() {
             ],
         );
 
-        sabotage(&host, 0, &["tcp dport 30000-32767 drop"]);
+        sabotage(&host, 0, &["fib daddr type local tcp dport 30000-32767 drop"]);
         sabotage(&host, 1, &[&format!("ip saddr {} ip length gt 1200 drop", pods[0])]);
         sabotage(&host, 2, &["udp dport 53 drop", "ip daddr 10.96.0.1 drop"]);
         let report = await_verdict(

@@ -209,7 +209,7 @@ fn check_that_watches_end_with_the_last_policy(town: &mut Town) {
         let metrics = town.kube.as_ref().unwrap().run("get --raw /metrics");
         (metrics.lines())
             .filter(|line| line.starts_with("apiserver_longrunning_requests{"))
-            .filter(|line| line.contains(r#"resource="namespaces""#))
+            .filter(|line| line.contains(r#"resource="pods""#))
             .map(|line| line.rsplit(' ').next().unwrap().parse::<usize>().unwrap())
             .sum()
     };
