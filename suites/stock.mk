@@ -1,5 +1,5 @@
 # The behaviour cases of crates/berth/tests/cases, with a line for each. BERTH_CASES picks some.
-.PHONY: test-cases test-stock
+.PHONY: test-cases test-stock test-doctor
 
 # Sealed from outside, because a test that seals itself shows its output only when it fails.
 test-cases: test-tools ## Run the behaviour cases on berth
@@ -10,3 +10,7 @@ test-cases: test-tools ## Run the behaviour cases on berth
 test-stock: test-tools ## Run the same cases on the stock node
 	$(AS_ROOT) bench/reference-node install
 	$(TEST) --test e2e -- cases::on_the_stock_node --exact --ignored --nocapture
+
+test-doctor: test-tools ## Break the stock node in many ways, and ask the doctor each time
+	$(AS_ROOT) bench/reference-node install
+	$(TEST) --test e2e -- doctor::stock --ignored

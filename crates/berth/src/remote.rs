@@ -48,8 +48,15 @@ impl Place {
 
     /// A client whose default namespace is the one that the command is for.
     pub async fn client(&self, context: &Context) -> anyhow::Result<Option<Client>> {
+        match self.is_local() {
+            true => Ok(None),
+            false => self.connect(context).await.map(Some),
+        }
+    }
+
+    /// With no cluster named, this is the one in `~/.kube/config`.
+    pub async fn connect(&self, context: &Context) -> anyhow::Result<Client> {
         let mut config = match (&self.cluster, &self.kubeconfig) {
-            _ if self.is_local() => return Ok(None),
             (Some(name), _) => {
                 config(Some(&berth_cluster::kubeconfig_path(context.state_dir(), name)?)).await?
             }
@@ -58,7 +65,7 @@ impl Place {
         if let Some(namespace) = &self.namespace {
             config.default_namespace.clone_from(namespace);
         }
-        Ok(Some(config.try_into()?))
+        Ok(config.try_into()?)
     }
 }
 

@@ -25,7 +25,7 @@ control-plane-missing: |
 image-corrupt: |
   push or save the image again from a good copy
 image-not-found: |
-  (add it with berth image import|see what it has with `berth image list`)
+  (add it with berth image import|bring a local image in with|see what it has with `berth image list`)
 image-too-large: |
   and rebuild it within the limit
 invalid-image-name: |

@@ -12,6 +12,11 @@ sandbox-made:
   text: |
     Normal (Pulling|Pulled|Created|Started)
     (returns sandbox id|Observed pod startup duration)
+pulled:
+  per-pod: true
+  text: |
+    Normal (Pulled|Created|Started)
+    Observed pod startup duration
 started:
   per-pod: true
   text: |
@@ -90,6 +95,9 @@ firewall:
 forwarding-pod:
   text: |
     (svclb|klipper|lb-port-|lb-tcp-|allow_ip_forwarding|CrashLoopBackOff|kubectl exec|kubectl logs)
+forwarding-read:
+  text: |
+    /proc/sys/net/(ipv4/ip_forward|ipv6/conf/all/forwarding)
 huge-file-limit:
   text: |
     (1073741816|1073741815|LimitNOFILE=infinity)
@@ -102,6 +110,9 @@ loader-error:
 millibytes:
   text: |
     memory(:|=) {amount:number}m~i
+netlink-traceback:
+  text: |
+    (pyroute2|/netlink/)
 other-network:
   text: |
     (calico|cilium|kube-router|weave|kube-ovn|ovn-kube|ovnkube|antrea|kuryr|contiv|multus|canal|romana|terway|contrail|nsx-node|aws-node|plugin type=)
@@ -153,3 +164,5 @@ noise:
     (system:kube-scheduler" cannot|Kube-proxy configuration may be incomplete or incorrect|running in UserNS, ignoring|RuntimeConfig from runtime service failed)
     (runtime core not ready|Waiting to retrieve agent configuration|Waiting to retrieve kube-proxy configuration|Sending HTTP 503 response|Sending HTTP/1.1 503 response|apiserver not ready)
     (Readiness probe failed|Startup probe failed|Still waiting on: "kubernetes"|context canceled)
+    (Failed to read data from checkpoint|Failed to set rlimit on max file handles|The watchlist request ended with an error|Post-timeout activity|legacy-service-account-token-tracking)
+    (apiserver was unable to write a|apiserver received an error that is not an metav1.Status|http: Handler timeout|TLS certificates not provided)

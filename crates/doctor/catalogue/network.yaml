@@ -12,7 +12,8 @@
   signs:
     - text: |
         pod cidr not assigned
-        required IPv4 PodCIDR not available
+        required (IPv4|IPv6) PodCIDR not available
+        most likely due to lack of PodCIDR
         (node.Spec.PodCIDR not set|Spec.PodCIDR is empty|no podCidr for node|has no PodCIDR|CIDRNotAvailable)
         the node has no IPv4 range for its pods
 
@@ -79,11 +80,15 @@
         is incompatible, use 'nft' tool
         (iptables/{version:number} Failed to initialize nft|iptables: Failed to initialize nft)
         Could not fetch rule set generation id: Invalid argument
+        \(nf_tables\): ...(RULE_APPEND|RULE_INSERT|CHAIN_ADD|CHAIN_UPDATE) failed \((No such file|Operation not supported)
       without: |
         you must be root
       suspected: true
     - text: |
         iptables-legacy tables present
+      # iptables prints it at every call on many a healthy node.
+      without: |
+        (level=warn|level=info|"level":"warn|"level":"info)
       last-resort: true
       suspected: true
       summary: the host has rules in both iptables backends, legacy and nftables
@@ -214,7 +219,7 @@
     - text: |
         {address:first-ip}(]|):443: (connect|getsockopt): no route to host
       without: &pull |
-        (failed to pull|/v2/)
+        (failed to pull|/v2/|/192.168.0.1:|/192.168.1.1:)
       given: [other-network]
       unless: [firewall]
       suspected: true
@@ -235,6 +240,7 @@
     - text: |
         {address:first-ip}(]|):443: (connect|getsockopt): no route to host
         ({address:first-ip}|kubernetes.default{domain}) port 443...(No route to host|Host is unreachable)
+        host='{address:first-ip}', port=443...No route to host
         read udp {source:ip}:...{address:ip}:53: (read|recvfrom): no route to host
       without: *pull
       suspected: true
@@ -251,7 +257,7 @@
   summary: the API server's Service address, {address}, does not answer, and perhaps nothing translates it
   fix: turn on kube-proxy, or the network's replacement for it, which must be given the API server's real address
   check: kubectl get pods -A -o wide | grep -E 'kube-proxy|cilium|kube-router'
-  suspects: a firewall that drops pod traffic (host-firewall-rejects-pod-traffic), or an API server that advertises the wrong address (wrong-node-interface)
+  suspects: a firewall that drops pod traffic (host-firewall-rejects-pod-traffic), or an API server that is down or advertises the wrong address (wrong-node-interface)
   explains: [leftover-cni-config]
   until: [api-reached]
   signs:
@@ -260,10 +266,21 @@
         {address:first-ip}(]|):443: (i/o timeout|connect: connection timed out|getsockopt: connection timed out)
         ([|){address:first-ip}(]|):443/...(Client.Timeout exceeded while awaiting headers|dial tcp: i/o timeout)
         {address:first-ip} port 443...timed out
+        host='{address:first-ip}', port=443...(timed out|ConnectTimeout)
+        Connection to {address:first-ip} timed out
+        https://([|){address:first-ip}(]|):443/(api|version)...": context deadline exceeded
       without: *pull
       unless: [pods-ready]
       suspected: true
     - text: *silence
       without: *pull
       given: [pods-stuck]
+      suspected: true
+    # A proxy with no endpoint rejects, and so does a router that gets what nothing translated.
+    - text: |
+        dial tcp ([|){address:first-ip}(]|):443: connect: connection refused
+      without: |
+        (failed to pull|/v2/|127.0.0.1:443|::1]:443)
+      unless: [pods-ready]
+      last-resort: true
       suspected: true

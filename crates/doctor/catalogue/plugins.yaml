@@ -11,6 +11,7 @@
         failed to find plugin "{plugin}" in path [{folders:text}]
         (failed to|could not) find (CNI |)plugin "{plugin}" in (path|/)
         failed to find plugin {plugin} in paths
+        could not find "{plugin}" plugin
 
 - code: cni-binary-overwritten-while-running
   sees: "`cannot create regular file ...: Text file busy` from a network's installer"
@@ -49,6 +50,8 @@
   cause: the plugin printed a result and then an error, or other text beside its JSON, which hides its real error
   summary: the plugin[[ {plugin}]] printed more than one JSON document, or text beside it[[; its real error is "{error}"]]
   fix: update the plugin, and read its own log for the error behind this one
+  check: journalctl -u kubelet -u containerd -u crio | grep 'after top-level value'
+  suspects: any other program or file that gives two JSON documents, if no line names a network or a sandbox
   until: [sandbox-made]
   details: |
     plugin type="{plugin}" (name=|failed)
@@ -59,7 +62,7 @@
         invalid character ... (after top-level value|looking for beginning of value)
         netplugin failed but error parsing its diagnostic message
       with: |
-        (cni|netplugin|plugin type=|network for sandbox|network config|pod network)
+        (cni|netplugin|plugin type=|network for sandbox|network config|pod network|adding network|to network|set up pod)
       without: |
         (cached result|cached config|loading CNI config|load CNI config|parsing configuration)
         diagnostic message "": unexpected end
@@ -68,6 +71,13 @@
       without: |
         (cached result|cached config|loading CNI config|load CNI config|parsing configuration)
       given: [pod-network]
+    - text: |
+        invalid character '\{' after top-level value
+      without: |
+        (cached result|cached config|loading CNI config|load CNI config|parsing configuration)
+      last-resort: true
+      suspected: true
+      summary: something printed two JSON documents where one was expected, as a failing network plugin does
 
 - code: cni-token-expired
   sees: "`error getting ClusterInformation: connection is unauthorized`"
@@ -147,6 +157,10 @@
       with: |
         (netlink|pyroute2|veth|vxlan|registering network|flannel exited|NET_ADMIN)
         (add|create|creating|adding|set|setting|replace|delete|ensure)(| a| the| new) (route|link|bridge|address|addr|rule|qdisc|interface|tunnel|dummy)
+    # A traceback names the library many lines before the error.
+    - text: |
+        [Errno 1] Operation not permitted
+      given: [netlink-traceback]
 
 - code: bridge-has-wrong-address
   sees: '`"cni0" already has an IP address different from`'
@@ -219,7 +233,7 @@
         no IP addresses available in (range|network)
         failed to allocate for range ...no IP addresses
         Failed to allocate address: No available addresses
-        (range is full|No more free affine blocks|all CIDR ranges are exhausted)
+        (range is full|No more free affine blocks|all CIDR ranges are exhausted|Could not allocate IP in range)
       without: |
         (clusterIP|nodePort|serviceIP)
       suspected: true
@@ -280,6 +294,7 @@
         cilium.sock: connect: (no such file or directory|connection refused)
         unable to connect to Cilium (daemon|agent)
         127.0.0.1:6784: (connect|getsockopt): connection refused
+        error getting ClusterInformation: (resource does not exist|the server could not find the requested resource)
       suspected: true
     - text: |
         (.sock|127.0.0.1:{port:number}): connect: (no such file or directory|connection refused)
@@ -300,6 +315,10 @@
         can't create /proc/sys/net/ipv4/ip_forward ... exit 1
       without: |
         '[' 1 '!=' 1
+    # With a time before it, each line of the script's trace is an entry of its own.
+    - text: |
+        + '[' 0 '!=' 1
+      given: [forwarding-read]
     - text: |
         (ip_forward = 0|ip_forward: 0|ip_forward 0|ip_forward is 0|ip_forward is not enabled|ip_forward is disabled|IP forwarding is disabled|IP forwarding is not enabled)
       given: [forwarding-pod]

@@ -55,6 +55,7 @@
         bind\(\) to ...:{port:number} failed \(13: Permission denied
         (could not bind to address|cannot bind socket|failed to create listening socket) ...Permission denied
         Permission denied: ...could not bind to address
+        listen EACCES: permission denied {address:ip}:{port:number}
       suspected: true
 
 - code: mount-not-shared
@@ -191,10 +192,11 @@
   until: [scheduled]
   signs:
     - text: |
-        Could not access KVM kernel module: No such
+        Could not access KVM kernel module
+        failed to initialize KVM: (No such|Permission denied|Operation not permitted)
         /dev/kvm(: no such file or directory| not present| does not exist| is missing)
       without: |
-        (falling back|using software emulation)
+        (falling back|Back to tcg|using software emulation)
     - text: |
         Insufficient devices.kubevirt.io/kvm
       suspected: true

@@ -35,6 +35,9 @@
         {path:path} is built for ... but this machine is
       with: |
         /cni/bin/{plugin}(: cannot execute|: exec format| is built)
+    - text: |
+        (netplugin failed|plugin type=|network for sandbox|cni.go:|to CNI network|NetworkPlugin cni)...exec format error
+      summary: a network plugin is not built for this node's CPU
 
 - code: libc-too-old
   sees: "``version `GLIBC_2.NN' not found``"
@@ -107,6 +110,7 @@
         {path}: cannot execute: required file not found
         {path} exists, but its (ELF |)interpreter
         Could not open '/lib...ld-...': No such file or directory
+        failed to open elf at /lib...ld-
         the #! line of {path} ends in a carriage return
       without: |
         /cni/bin/{plugin}(: cannot execute| exists)
@@ -124,6 +128,14 @@
         /cni/bin/
       suspected: true
       confirmed-by: [file-listed]
+      summary: the shell cannot run {path}; if it exists, its loader or `#!` program does not
+    - text: |
+        (sh|sh: {line:number}|line {line:number}|exec): {path}: (not found|No such file or directory)
+      without: |
+        /cni/bin/
+      given: [file-listed]
+      last-resort: true
+      suspected: true
       summary: the shell cannot run {path}; if it exists, its loader or `#!` program does not
     - text: |
         fork/exec {path:path}: no such file or directory

@@ -21,6 +21,8 @@
         (overlay|graph driver)
       without: |
         skip plugin
+    - text: |
+        failed to mount rootfs component: invalid argument
 
 - code: cri-plugin-disabled
   sees: "`unknown service runtime.v1.RuntimeService`, or `v1alpha2`"
@@ -34,6 +36,7 @@
     - text: |
         unknown service runtime.{version}.(RuntimeService|ImageService)
         CRI {version} (runtime|image) API is not implemented
+        unknown service runtime.(RuntimeService|ImageService)
       suspected: true
       confirmed-by: [cri-in-disabled-plugins]
 
@@ -46,14 +49,17 @@
   suspects: a client that looks at the wrong socket
   until: [runtime-up, node-ready]
   details: |
-    (dial unix |unix://){socket:path}(:|,)
+    (dial unix |unix://|unix:|failed to dial ){socket:path}(:|,)
   signs:
     - text: |
         (containerd|crio/crio|dockershim|cri-dockerd|criproxy|virtlet|docker).sock: connect: permission denied
+        (containerd|crio/crio|cri-dockerd).sock: (connect failed: |)Permission denied
+        permission denied while trying to connect to the Docker
       summary: the container runtime's socket[[ {socket}]] is closed to this user
       fix: run the client as root, or give the socket a group that this user is in (`gid` under `[grpc]` in containerd's config)
     - text: |
-        (containerd|crio/crio|dockershim|cri-dockerd|criproxy|virtlet|docker).sock(: connect: no such file|: connect: connection refused|: timeout)
+        (containerd|crio/crio|dockershim|cri-dockerd|criproxy|virtlet|docker).sock(: connect: no such file|: connect: connection refused|: timeout|: context deadline exceeded)
+        validate CRI {version} (runtime|image) API for endpoint ...(code = Unavailable|code = DeadlineExceeded)
         make sure you are running as root and the (runtime|endpoint) has been started
         failed to connect: failed to connect: context deadline exceeded
         Cannot connect to the Docker daemon at
@@ -102,6 +108,8 @@
     - text: |
         unknown version specified
         (unsupported OCI version|unsupported ociVersion|unsupported OCI spec version)
+      with: |
+        (container|crun|runc|OCI runtime|OCI version|ociVersion|OCI spec|sandbox|shim)
 
 - code: runtime-swapped-over-old-state
   sees: "``missing field `ociVersion` `` while a container is removed"
@@ -118,6 +126,8 @@
   cause: the records of images reached the disk, but their layers did not
   summary: the image store lists layers that it no longer has
   fix: stop the kubelet and the runtime, clear the image store (for CRI-O, `crio wipe -f`), and start them so that images are pulled again
+  check: journalctl --list-boots; last -x | grep -E 'crash|shutdown' | head
+  suspects: a collection that ran in the middle of a pull, if the node did not stop hard; removing that one image is then enough
   explains: [slow-disk-create-timeout]
   signs:
     - text: |
@@ -126,13 +136,17 @@
         failed to stat parent: stat ...snapshots/...no such file or directory
         readlink /var/lib/...overlay...: (invalid argument|no such file or directory)
         (failed to get layer|error getting layer) ...layer does not exist
+    - text: |
+        parent snapshot ... does not exist: not found
+        failed to get reader from content store: content digest ...: not found
+      suspected: true
 
 - code: disk-pressure
   sees: "`over the high threshold`, `failed to garbage collect required amount of images`, or evicted pods"
   cause: the disk is past a threshold, which is a percentage and so can be reached with many gigabytes free
   summary: the node's disk is[[ {usage}% full,]] past the kubelet's threshold[[ of {threshold}%]]
   fix: free space on the filesystems of the kubelet and the images, or change `imageGCHighThresholdPercent` and `evictionHard`
-  explains: [pod-unschedulable, sandbox-image-garbage-collected]
+  explains: [pod-unschedulable, sandbox-image-garbage-collected, image-not-found, registry-denied, registry-unreachable]
   until: [disk-freed]
   details: |
     (is at |usage=){usage:number}
@@ -142,6 +156,8 @@
         over the high threshold
         failed to garbage collect required amount of images
         (The node had condition: [DiskPressure|The node was low on resource: ephemeral-storage|The node was low on resource: [DiskPressure)
+        The node was low on resource: (nodefs|imagefs)
+        wanted to free {wanted:number} bytes, but freed
         (NodeHasDiskPressure|KubeletHasDiskPressure|FreeDiskSpaceFailed)
         (taint \{|taint\(s\) \{|Taints:)node.kubernetes.io/disk-pressure
         (attempting to reclaim|must evict pod\(s\) to reclaim)( resourceName=|)ephemeral-storage
@@ -187,7 +203,7 @@
   fix: update the kernel; meanwhile, double the sysctl `net.core.bpf_jit_limit` or reboot the node
   signs:
     - text: |
-        seccomp...(errno 524|Unknown error 524|error 524)
+        (seccomp|BPF_PROG|load program)...(errno 524|Unknown error 524|error 524)
 
 - code: inotify-limit-exhausted
   sees: "`failed to create fsnotify watcher: too many open files`"

@@ -11,7 +11,7 @@
         Warning FailedCreatePodSandBox
       suspected: true
     - text: |
-        Warning (Failed|InspectFailed|Evicted|ErrImage|NetworkNotReady|ProviderFailed|UnexpectedAdmissionError)
+        Warning (Failed|InspectFailed|ImageGCFailed|ContainerGCFailed|SystemOOM|Evicted|ErrImage|NetworkNotReady|ProviderFailed|UnexpectedAdmissionError)
         (Failed to create pod sandbox|Failed create pod sandbox|OCI runtime create failed|Error response from daemon)
         (level=fatal|"level":"fatal"|[FATAL]|FATA[|panic: |fatal error: |Traceback \(most recent call last\))
       last-resort: true
@@ -20,6 +20,8 @@
         (level=error|"level":"error"|"severity":"error"|[ERROR]|ERRO[|[emerg]|rpc error: code)
         (Error: |error: failed|Main process exited, code=|Segmentation fault|: segfault at)
         (Out of memory|connection refused|no route to host|i/o timeout|permission denied|no such file or directory|no space left on device|no servers could be reached)
+        (failed \(add\)|failed \(delete\)|failed to setup network|failed to set up pod|Error adding network|netplugin failed)
+        (failed to create shim|failed to create containerd|failed to start container|failed to start sandbox|failed to run Kubelet|failed to dial)
       klog-errors: true
       without: |
         (level=info|level=debug|level=warn|"level":"info"|"level":"debug"|"level":"warn|[INFO]|[WARN|INFO[|WARN[|status=0/SUCCESS|error: nil|error: null|error: none)

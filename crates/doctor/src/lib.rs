@@ -6,6 +6,7 @@
 pub mod binary;
 mod catalogue;
 pub mod cluster;
+pub mod host;
 pub mod log;
 mod redact;
 mod report;

@@ -35,7 +35,7 @@ pub use features::features;
 pub use ipnet::{IpNet, Ipv4Net};
 pub use lan::Lan;
 pub use namespace::Namespace;
-pub use obstacle::obstacles;
+pub use obstacle::{PluginLinks, host_obstacles, obstacles};
 pub use ranges::{RangeChoice, claim_range, overlap, reclaim_range, routed_ranges};
 pub use repair::{Repair, Watchdog};
 pub use vpc::Vpc;

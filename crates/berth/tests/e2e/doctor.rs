@@ -1,8 +1,12 @@
-//! `berth doctor` on logs and programs: its output and its exit status.
+//! `berth doctor`: its output and its exit status. Logs and programs are tested here.
+
+mod host;
+mod pods;
+mod stock;
 
 use std::process::{Command, Stdio};
 
-use berth_rig::{scratch, sealed};
+use berth_rig::{eventually, scratch, sealed};
 use serde_json::{Value, json};
 
 use crate::host::{feed, parts};
@@ -17,6 +21,38 @@ fn doctor(args: &[&str]) -> Command {
 
 fn outcome(args: &[&str]) -> (i32, String, String) {
     parts(doctor(args).output().unwrap())
+}
+
+/// The findings of a run with `-o json`, each on one line, and its warnings.
+#[track_caller]
+fn findings(command: &mut Command) -> (Vec<String>, String) {
+    let (status, printed, warnings) = parts(command.args(["-o", "json"]).output().unwrap());
+    let report: Value = serde_json::from_str(&printed).unwrap_or_else(|_| panic!("{warnings}"));
+    let line = |finding: &Value| {
+        let evidence = finding["evidence"].as_array().unwrap().iter();
+        let parts = ["code", "certainty", "summary", "fix"].map(|key| &finding[key]);
+        Vec::from_iter(parts.into_iter().chain(evidence).map(|it| it.as_str().unwrap())).join(" | ")
+    };
+    let lines: Vec<_> = report["findings"].as_array().unwrap().iter().map(line).collect();
+    assert_eq!(status, i32::from(!lines.is_empty()), "{printed}{warnings}");
+    (lines, warnings)
+}
+
+/// Waits until there is one finding for each of `expected`, which has its code and then words that
+/// it must hold, and no other. Returns the warnings.
+#[track_caller]
+fn expect(command: impl Fn() -> Command, expected: &[&[&str]]) -> String {
+    eventually(&format!("{expected:?}"), || {
+        let (found, warnings) = findings(&mut command());
+        let is_there = |words: &&[&str]| {
+            let has_all = |line: &String| words.iter().all(|word| line.contains(word));
+            found.iter().any(|line| line.starts_with(words[0]) && has_all(line))
+        };
+        match found.len() == expected.len() && expected.iter().all(is_there) {
+            true => Ok(warnings),
+            false => Err(format!("\n{}\n{warnings}", found.join("\n"))),
+        }
+    })
 }
 
 #[test]

@@ -16,12 +16,13 @@ use serde::de::DeserializeOwned;
 use self::pattern::{Pattern, Patterns};
 
 /// In the order that breaks ties between findings.
-const KINDS: [&str; 6] = [
+const KINDS: [&str; 7] = [
     include_str!("../../catalogue/programs.yaml"),
     include_str!("../../catalogue/plugins.yaml"),
     include_str!("../../catalogue/network.yaml"),
     include_str!("../../catalogue/runtime.yaml"),
     include_str!("../../catalogue/pods.yaml"),
+    include_str!("../../catalogue/everyday.yaml"),
     include_str!("../../catalogue/unknown.yaml"),
 ];
 const CLUES: &str = include_str!("../../catalogue/clues.yaml");

@@ -7,6 +7,7 @@
 mod legacy;
 mod nftables;
 mod packet;
+mod plugin;
 mod xtables;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,6 +15,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use berth_fault::{Code, Fault};
 
 use self::packet::{Hook, Packet};
+pub use self::plugin::PluginLinks;
 use crate::Namespace;
 use crate::tag::Tag;
 use crate::worker::Worker;
@@ -36,6 +38,29 @@ pub async fn obstacles(namespace: &Namespace, tag: &str) -> Vec<Fault> {
         Worker::start()?.run(job).await
     };
     search.await.inspect_err(|fault| tracing::debug!("{fault}")).unwrap_or_default()
+}
+
+/// The same for every tag on the host, and apart from those, for the pods of a plugin.
+pub async fn host_obstacles(
+    namespace: &Namespace,
+    plugin: Option<PluginLinks>,
+) -> Result<(Vec<Fault>, Vec<Fault>), Fault> {
+    let namespace = namespace.clone();
+    let job = async move {
+        let mut tables = nftables::read(&namespace).await?;
+        tables.extend(legacy::read(&namespace));
+        let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+        for tag in packet::tags(&namespace).await? {
+            let packets = packet::typical(&namespace, tag).await?;
+            ours.extend(tables.iter().flat_map(|table| table.obstacles(&packets)));
+        }
+        if let Some(links) = plugin {
+            let packets = plugin::typical(&namespace, links).await?;
+            theirs.extend(tables.iter().flat_map(|table| table.obstacles(&packets)));
+        }
+        Ok((ours, theirs))
+    };
+    Worker::start()?.run(job).await
 }
 
 struct Table {

@@ -1,5 +1,6 @@
 //! The packets that a tag's network depends on, judging by what it has in the kernel.
 
+use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 
 use berth_fault::Fault;
@@ -93,7 +94,7 @@ pub(super) async fn typical(namespace: &Namespace, tag: Tag) -> Result<Vec<Packe
     let default = egress::route_to(&links, egress::ELSEWHERE.into()).await?;
     let outside = end(default.as_ref(), egress::ELSEWHERE).await;
 
-    let mut packets = egress_packets(tag, is_cluster, &inside, &outside);
+    let mut packets = egress_packets(&tag.link_prefix(), is_cluster, &inside, &outside);
     let (sample, ours) = (packets[0].clone(), tag.link_prefix());
     let host = |address| End { link: String::new(), index: 0, address };
     if !is_cluster {
@@ -130,9 +131,22 @@ pub(super) async fn typical(namespace: &Namespace, tag: Tag) -> Result<Vec<Packe
     Ok(packets)
 }
 
-/// A connection to the outside, and its answer.
-fn egress_packets(tag: Tag, is_cluster: bool, inside: &End, outside: &End) -> Vec<Packet> {
-    let ours = tag.link_prefix();
+/// The tags that have claimed a range on this host.
+pub(super) async fn tags(namespace: &Namespace) -> Result<Vec<Tag>, Fault> {
+    let links = netlink::links(namespace)?;
+    let routes = netlink::dump(|| links.get_routes()).await.to(|| "list the host's routes")?;
+    let ours = routes.iter().filter(|route| route.protocol().number() == netlink::PROTOCOL);
+    let metrics: BTreeSet<u32> = ours.filter_map(RouteMessage::priority).collect();
+    metrics.iter().map(|metric| Tag::parse(&format!("{metric:08x}"))).collect()
+}
+
+/// A connection to the outside, and its answer. The names of the pods' links start with `ours`.
+pub(super) fn egress_packets(
+    ours: &str,
+    is_cluster: bool,
+    inside: &End,
+    outside: &End,
+) -> Vec<Packet> {
     let request = Packet {
         purpose: match is_cluster {
             true => "what the cluster sends to the outside",

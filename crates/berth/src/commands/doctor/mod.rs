@@ -7,7 +7,7 @@ use std::io::{self, BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use berth_doctor::{Finding, Report, binary, log};
+use berth_doctor::{Finding, Report, binary, host, log};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::FileType;
 
@@ -29,11 +29,14 @@ pub struct Args {
     /// Read a log or a paste; - is standard input, which is also read when it is a pipe
     #[arg(long, short, value_name = "LOG", group = "source")]
     file: Option<PathBuf>,
+    /// Examine this machine as a node: its plugins, runtime, kernel, firewall and resolver
+    #[arg(long, group = "source")]
+    host: bool,
     /// Say whether this program can run here, without running it
     #[arg(long, value_name = "PATH", group = "source")]
     binary: Option<PathBuf>,
     /// The folder that the program would see as /, such as an unpacked image
-    #[arg(long, value_name = "DIR", requires = "binary", conflicts_with_all = ["file"])]
+    #[arg(long, value_name = "DIR", requires = "binary", conflicts_with_all = ["file", "host"])]
     root: Option<PathBuf>,
     /// How to print the findings
     #[arg(long, short, value_enum, default_value_t = Format::Text)]
@@ -60,6 +63,11 @@ fn examine(args: &Args, context: &Context) -> Result<Vec<Finding>, Usage> {
         || args.all_namespaces
         || args.place.names_cluster()
         || args.place.names_namespace();
+    if args.host {
+        let examination = block_on(host::examine());
+        examination.gaps.iter().for_each(|gap| warn(gap));
+        return Ok(examination.findings);
+    }
     if let Some(path) = &args.binary {
         let root = args.root.as_deref();
         if let Some(root) = root.filter(|root| !root.is_dir()) {

@@ -11,7 +11,12 @@ use super::{Args, warn};
 use crate::{Context, Usage, local, summary};
 
 pub async fn examine(args: &Args, context: &Context) -> Result<Vec<Finding>, Usage> {
-    let client = args.place.client(context).await;
+    let has_kubeconfig =
+        std::env::home_dir().is_some_and(|home| home.join(".kube/config").exists());
+    let client = match has_kubeconfig && !Client::new(local::folder(context)).has_work() {
+        true => args.place.connect(context).await.map(Some),
+        false => args.place.client(context).await,
+    };
     let client = client.map_err(|error| Usage(redact(&berth_fault::chain(&*error))))?;
     let namespace =
         client.as_ref().map_or(args.place.local_namespace(), |it| it.default_namespace());
@@ -77,7 +82,7 @@ fn daemon(context: &Context) -> Result<Client, Usage> {
     match client.has_work() {
         true => Ok(client),
         false => {
-            Err(Usage(format!("`berth run` has no pods, and KUBECONFIG is not set: {others}")))
+            Err(Usage(format!("`berth run` has no pods, and there is no kubeconfig: {others}")))
         }
     }
 }

@@ -61,16 +61,16 @@ fn on_the_current_cluster() {
 }
 
 /// Upstream's kubelet and containerd, sealed in namespaces of their own until this is dropped.
-struct StockNode(tempfile::TempDir);
+pub struct StockNode(tempfile::TempDir);
 
 impl StockNode {
-    fn start() -> Self {
+    pub fn start() -> Self {
         let node = Self(tempfile::tempdir_in("/var/tmp").unwrap());
         run(node.command("up").env("REF_LIFETIME", "3600"));
         node
     }
 
-    fn command(&self, verb: &str) -> Command {
+    pub fn command(&self, verb: &str) -> Command {
         let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../../bench/reference-node");
         let mut command = Command::new(script);
         command.arg(verb).arg(self.0.path());
