@@ -106,7 +106,7 @@ impl Cli {
             }
             Command::Probe(args) => block_on(probe::run(args))?,
             Command::Keeper { folder } => {
-                crate::init_logging();
+                crate::logging::init_bounded(folder.join(berth_runtime::keeper::LOG));
                 berth_runtime::keeper::run(&folder)?;
             }
             Command::Daemon => block_on(local::serve(&context))?,

@@ -24,7 +24,7 @@ pub fn folder(context: &Context) -> NodeFolder {
 
 /// The daemon's `main`. It tells the command that started it `ready`, or a fault as JSON.
 pub async fn serve(context: &Context) -> anyhow::Result<()> {
-    crate::init_logging();
+    crate::logging::init_bounded(log(context));
     let serve = async {
         let address = berth_network::default_address(&Namespace::current()?, None).await?;
         let settings = Settings {

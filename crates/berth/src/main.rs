@@ -6,6 +6,7 @@ mod commands;
 mod context;
 mod interrupts;
 mod local;
+mod logging;
 mod progress;
 mod reach;
 mod remote;
@@ -72,18 +73,4 @@ fn block_on<T>(future: impl Future<Output = T>) -> T {
     // A read of standard input may never return.
     runtime.shutdown_background();
     output
-}
-
-/// For the daemons. `BERTH_LOG` sets the level: error, warn, info or debug.
-fn init_logging() {
-    use tracing_subscriber::filter::{LevelFilter, Targets};
-    use tracing_subscriber::prelude::*;
-
-    let level = std::env::var("BERTH_LOG").ok().and_then(|level| level.parse().ok());
-    let own = Targets::new().with_target("berth", level.unwrap_or(LevelFilter::INFO));
-    let lines = tracing_subscriber::fmt::layer()
-        .with_target(false)
-        .with_writer(std::io::stderr)
-        .log_internal_errors(false);
-    tracing_subscriber::registry().with(lines).with(own).init();
 }

@@ -75,7 +75,8 @@ pub fn refuse(pod: &Desired, others: &[Arc<Desired>], offer: &Offer) -> Option<R
         return Some(refusal(
             "NodePorts",
             format!(
-                "Predicate NodePorts failed: node(s) didn't have free ports for the requested pod ports: {taken}"
+                "Predicate NodePorts failed: node(s) didn't have free ports for the requested pod ports: {taken}. \
+                 Fix: choose another hostPort, or remove nodeName so that the scheduler waits for this one"
             ),
         ));
     }

@@ -75,6 +75,7 @@ impl Ailments {
                 | Code::OverlayUnsupportedOnDataDir
                 | Code::StateUnusable
                 | Code::SandboxSetupFailed
+                | Code::LaunchFailed
                 | Code::KeeperUnreachable
         ) {
             self.suspicion.notify_one();

@@ -74,6 +74,10 @@ impl NodeFolder {
         Lock::exclusive(&self.lock()).map(drop)
     }
 
+    pub(crate) fn has_daemon(&self) -> bool {
+        matches!(Lock::try_exclusive(&self.lock()), Ok(None))
+    }
+
     /// Each container log, with a name for it: `NAMESPACE_POD/CONTAINER/RUN.log`.
     pub fn container_logs(&self) -> Vec<(PathBuf, PathBuf)> {
         crate::pod::PodFolder::all(self).iter().flat_map(|pod| pod.named_logs()).collect()
@@ -150,9 +154,6 @@ impl Node {
                     .fix("stop it, or give this one its own BERTH_STATE_DIR")
             })?;
 
-        // Held until the process ends, so that whoever gets it next knows that this one is gone.
-        std::mem::forget(lock);
-
         let origin = Cgroup::current().ok();
         let cgroup =
             Cgroup::claim(&folder.cgroup_record(), &format!("berth-{}", folder.tag()), "daemon")?;
@@ -163,6 +164,9 @@ impl Node {
         let runtime = Runtime::open(&folder.runtime(), cgroup.child("keeper")).await?;
 
         let pull_namespace = pull_namespace.map(Namespace::open).transpose()?;
+        // Held until the process ends, so that whoever gets it next knows that this one is gone.
+        std::mem::forget(lock);
+
         let thresholds = eviction.as_ref().map(|policy| policy.thresholds.clone());
         let node = Arc::new(Self {
             name: name.unwrap_or_else(host::name),

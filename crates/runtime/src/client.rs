@@ -58,6 +58,12 @@ impl Runtime {
         Folder::of(&self.folder, id).remove()
     }
 
+    /// Why a container that has exited with `code` never got to run its program, if that is so.
+    /// Blocks on the disk.
+    pub fn explain_exit(&self, id: &ContainerId, code: i32) -> Option<Fault> {
+        crate::autopsy::explain(&Folder::of(&self.folder, id), code)
+    }
+
     /// The folder that holds what a container has written to its root.
     pub fn writable_layer(&self, id: &ContainerId) -> PathBuf {
         Folder::of(&self.folder, id).path().join(Folder::UPPER)

@@ -4,6 +4,7 @@
 //! keeper forks, and the child (`launch`) turns itself into the container. The keeper then copies
 //! its output to a [`log`] and records its exit, whether or not the daemon is alive.
 
+mod autopsy;
 mod bundle;
 mod cgroup;
 mod client;

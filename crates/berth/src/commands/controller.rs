@@ -50,7 +50,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         print!("{}", berth_controller::MANIFESTS);
         return Ok(());
     }
-    crate::init_logging();
+    crate::logging::init();
     let random = || format!("controller-{:016x}", u64::from_ne_bytes(berth_state::random()));
     let settings = Settings {
         config: remote::config(args.kubeconfig.as_deref()).await?,

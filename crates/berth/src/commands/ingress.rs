@@ -29,7 +29,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         print!("{}", berth_ingress::MANIFESTS);
         return Ok(());
     }
-    crate::init_logging();
+    crate::logging::init();
     let mut stop = signal(SignalKind::terminate())?;
     let config = match kube::Config::incluster() {
         Ok(config) if kubeconfig.is_none() => config,

@@ -80,7 +80,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, context: &Context) -> anyhow::Result<()> {
-    crate::init_logging();
+    crate::logging::init();
     let config = remote::config(Some(&args.kubeconfig)).await?;
     let address = match args.node_ip {
         Some(address) => address,
@@ -88,24 +88,28 @@ pub async fn run(args: Args, context: &Context) -> anyhow::Result<()> {
     };
     let folder = NodeFolder::new(args.node_dir.unwrap_or_else(|| context.state_dir().join("node")));
     let static_pods = args.pod_manifest_path.unwrap_or_else(|| folder.path().join("manifests"));
-    let settings = Settings {
-        folder,
-        name: args.node_name.or_else(|| api::certified_name(&config)),
-        address,
-        max_pods: args.max_pods,
-        dns: DnsSettings {
-            address: args.cluster_dns,
-            domain: args.cluster_domain,
-            host_root: args.resolver_root,
-        },
-        eviction: Some(EvictionPolicy {
-            thresholds: args.eviction_hard.unwrap_or_default(),
-            transition: args.eviction_pressure_transition_period.try_into().unwrap_or_default(),
-        }),
-        store: context.images()?,
-        registries: context.registries_file(),
-        docker_config: args.docker_config.unwrap_or_else(|| context.docker_config()),
-        pull_namespace: args.pull_netns,
+    let name = args.node_name.or_else(|| api::certified_name(&config));
+    let open = async || {
+        Node::open(Settings {
+            folder: folder.clone(),
+            name: name.clone(),
+            address,
+            max_pods: args.max_pods,
+            dns: DnsSettings {
+                address: args.cluster_dns,
+                domain: args.cluster_domain.clone(),
+                host_root: args.resolver_root.clone(),
+            },
+            eviction: Some(EvictionPolicy {
+                thresholds: args.eviction_hard.clone().unwrap_or_default(),
+                transition: args.eviction_pressure_transition_period.try_into().unwrap_or_default(),
+            }),
+            store: context.images()?,
+            registries: context.registries_file(),
+            docker_config: args.docker_config.clone().unwrap_or_else(|| context.docker_config()),
+            pull_namespace: args.pull_netns.clone(),
+        })
+        .await
     };
     let membership = Membership {
         config,
@@ -121,7 +125,12 @@ pub async fn run(args: Args, context: &Context) -> anyhow::Result<()> {
     };
     // It needs no handler for SIGTERM: the containers run on, and the next daemon adopts them.
     let mut shutdown = signal(SignalKind::user_defined1())?;
-    let node = Node::open(settings).await?;
+    let (config, taints) = (&membership.config, &membership.taints);
+    let standby = api::Standby { config, name: name.clone(), address, taints, folder: &folder };
+    let node = tokio::select! {
+        node = standby.until(open) => node?,
+        _ = shutdown.recv() => return Ok(()),
+    };
     let halt = async {
         shutdown.recv().await;
         tracing::info!("ending every container, for a shutdown");

@@ -32,6 +32,23 @@ $PROGRAMS/kube-apiserver --etcd-servers=http://127.0.0.1:2379 --service-cluster-
     --service-account-key-file=ca.key --service-account-signing-key-file=ca.key >api.log 2>&1 &
 "#;
 
+/// Leaves the kubeconfig of the node `worker` in `folder`, as `node.conf`.
+pub fn start_control_plane(host: &Host, folder: &Path) -> Kube {
+    let kube = Kube { kubeconfig: folder.join("admin.conf"), programs: kube::programs(host) };
+    require("openssl", "openssl");
+    let mut script = std::process::Command::new("sh");
+    script.args(["-ec", CONTROL_PLANE]).current_dir(folder).env("PROGRAMS", &kube.programs);
+    run(script.env("ADDRESS", HOST_ADDRESS.to_string()));
+    eventually("the API server", || {
+        match parts(kube.kubectl(&["create", "serviceaccount", "default"]).output().unwrap()) {
+            (0, ..) => Ok(()),
+            (.., stderr) => Err(stderr),
+        }
+    });
+    kube.run("create configmap kube-root-ca.crt --from-literal=ca.crt=none");
+    kube
+}
+
 fn start_node(host: &Host, folder: &Path) -> Child {
     let log = File::options().create(true).append(true).open(folder.join("node.log")).unwrap();
     let mut node = host.berth(&["node", "--cluster-dns", "10.96.0.53"]);
@@ -48,18 +65,7 @@ fn stop(mut node: Child) {
 fn a_node_joins_a_foreign_control_plane() {
     sealed(|| {
         let (host, folder) = (Host::new(), scratch());
-        let kube = Kube { kubeconfig: folder.join("admin.conf"), programs: kube::programs(&host) };
-        require("openssl", "openssl");
-        let mut script = std::process::Command::new("sh");
-        script.args(["-ec", CONTROL_PLANE]).current_dir(&folder).env("PROGRAMS", &kube.programs);
-        run(script.env("ADDRESS", HOST_ADDRESS.to_string()));
-        eventually("the API server", || {
-            match parts(kube.kubectl(&["create", "serviceaccount", "default"]).output().unwrap()) {
-                (0, ..) => Ok(()),
-                (.., stderr) => Err(stderr),
-            }
-        });
-        kube.run("create configmap kube-root-ca.crt --from-literal=ca.crt=none");
+        let kube = start_control_plane(&host, &folder);
         let ready = || {
             kube.run(
                 r#"get nodes -o jsonpath={.items[*].status.conditions[?(@.type=="Ready")].reason}"#,

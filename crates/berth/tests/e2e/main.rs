@@ -8,6 +8,7 @@ mod dns;
 mod doctor;
 mod download;
 mod edit_loop;
+mod explained;
 mod fabric;
 mod footprint;
 mod helm;

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use berth_fault::{Code, Fault, OrFault};
-use rustix::mount::{FsOpenFlags, MountFlags, fsopen};
+use berth_fault::{Code, Fault};
+use rustix::mount::MountFlags;
 use rustix::thread::CapabilitySet;
 
 use crate::Progress;
@@ -29,9 +29,7 @@ pub fn check(state: &Path) -> Result<(), Fault> {
             .iter()
             .fold(fault, |fault, (_, it)| fault.evidence(format!("no {it}"))));
     }
-    fsopen("overlay", FsOpenFlags::FSOPEN_CLOEXEC)
-        .or_fault(Code::KernelFeatureMissing, || "cannot use the overlay filesystem")
-        .map_err(|fault| fault.fix("run `modprobe overlay`; in a container, run it privileged"))?;
+    berth_runtime::host::kernel().into_iter().next().map_or(Ok(()), Err)?;
     // Now, because a node never sees a mount that is made after it.
     back_images(state);
     Ok(())

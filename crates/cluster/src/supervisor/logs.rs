@@ -10,7 +10,7 @@ use berth_fault::Fault;
 use crate::files::{self, OrCannot};
 
 const ROTATE_AT: u64 = 16 << 20;
-const ROTATION_PERIOD: Duration = Duration::from_secs(60);
+const ROTATION_PERIOD: Duration = Duration::from_secs(10);
 const TAIL_BYTES: u64 = 4096;
 const TAIL_LINES: usize = 8;
 

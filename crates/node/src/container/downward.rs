@@ -10,6 +10,7 @@ use crate::resources;
 
 fn unknown(what: &str) -> Fault {
     Fault::new(Code::UnsupportedPodField, format!("the downward API has no {what}"))
+        .fix("correct the fieldRef or resourceFieldRef")
 }
 
 pub fn field(pod: &PodContext, path: &str) -> Result<String, Fault> {

@@ -6,9 +6,10 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Instant;
 
 use berth_fault::{Code, Fault, OrFault};
-use berth_image::{Image, Keychain, PullOptions, Reference, Registries, Store};
+use berth_image::{Image, Keychain, Progress, PullOptions, Reference, Registries, Store};
 use berth_network::Namespace;
 
+use crate::ailments::RECHECK;
 use crate::blocking;
 use crate::key::TenantName;
 use crate::pod::{Hindrance, Member, Observed, PodContext};
@@ -40,6 +41,11 @@ pub async fn obtain(
     fetch(pod, name, policy, member.name(), Some(member.name())).await
 }
 
+/// As a container's status gives it.
+pub fn id(image: &Image) -> String {
+    image.repo_digest.clone().unwrap_or_else(|| image.id.to_string())
+}
+
 /// `holder` names the lease within the pod, and `container` is whom the events are about.
 pub async fn fetch(
     pod: &PodContext,
@@ -67,6 +73,7 @@ pub async fn fetch(
     if policy == Some("Never") {
         let summary = format!("Container image {name:?} is not present with pull policy of Never");
         let fault = Fault::new(Code::ImageNotFound, summary)
+            .evidence(format!("the node's store has no {reference}"))
             .fix("add it with berth image import, or let it be pulled");
         return Err(Hindrance { reason: "ErrImageNeverPull", fault });
     }
@@ -78,7 +85,24 @@ pub async fn fetch(
     }
     announce("Pulling", format!("Pulling image {name:?}"));
     let began = Instant::now();
-    let pulled = pull(pod, &reference).await;
+    // An import ends the wait for a registry that does not answer.
+    let imported = async || {
+        let found = images.find(&pod.key.tenant, &reference, &holder).await;
+        found.ok().flatten().filter(|image| !image.pulled)
+    };
+    let mut pulling = std::pin::pin!(pull(pod, reference.clone(), container));
+    let pulled = loop {
+        let outcome = tokio::time::timeout(RECHECK, &mut pulling).await;
+        if !matches!(outcome, Ok(Ok(_)))
+            && let Some(image) = imported().await
+        {
+            announce("Pulled", format!("Container image {name:?} was imported"));
+            return Ok((reference, image));
+        }
+        if let Ok(pulled) = outcome {
+            break pulled;
+        }
+    };
     pod.node().counters.pulled(began.elapsed(), pulled.is_ok());
     let image = pulled.map_err(Hindrance::called(Hindrance::PULL))?;
     images.store.lease(&holder, &image)?;
@@ -90,7 +114,11 @@ pub async fn fetch(
     Ok((reference, image))
 }
 
-async fn pull(pod: &PodContext, reference: &Reference) -> Result<Image, Fault> {
+async fn pull(
+    pod: &PodContext,
+    reference: Reference,
+    container: Option<&str>,
+) -> Result<Image, Fault> {
     let (images, mut keychain, mut absent) = (&pod.node().images, Keychain::default(), Vec::new());
     for secret in pod.desired.spec().image_pull_secrets.iter().flatten() {
         // As with the kubelet, a missing one matters only if the registry wants it.
@@ -112,9 +140,16 @@ async fn pull(pod: &PodContext, reference: &Reference) -> Result<Image, Fault> {
     if pod.key.tenant == TenantName::system() {
         keychain.extend(Keychain::from_file(&images.docker_config)?);
     }
-    let options =
-        PullOptions { keychain, registries: Registries::load(&images.registries)?, progress: None };
-    let pulled = images.pull(pod.key.tenant.clone(), reference.clone(), options).await;
+    // The retries take seconds, and their cause is known from the first.
+    let (witness, container) = (pod.clone(), container.map(String::from));
+    let progress = move |progress| {
+        if let Progress::Retrying { reason } = progress {
+            witness.announce(container.as_deref(), Event::warning("RetryingPull", reason));
+        }
+    };
+    let registries = Registries::load(&images.registries)?;
+    let options = PullOptions { keychain, registries, progress: Some(Arc::new(progress)) };
+    let pulled = images.pull(pod.key.tenant.clone(), reference, options).await;
     pulled.map_err(|fault| absent.into_iter().fold(fault, Fault::evidence))
 }
 

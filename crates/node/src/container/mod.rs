@@ -2,6 +2,7 @@
 
 mod action;
 mod apparmor;
+mod autopsy;
 pub mod downward;
 mod environment;
 mod health;
@@ -13,6 +14,7 @@ mod seccomp;
 mod signal;
 mod spec;
 mod user;
+mod vigil;
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -23,9 +25,11 @@ use berth_fault::{Code, Fault, OrFault};
 use berth_runtime::log::{Reader, Selection};
 use berth_runtime::{Bundle, Exit, Input, Started};
 
+pub use self::autopsy::Autopsy;
 pub use self::health::{at_launch as health_at_launch, check_health};
 pub use self::image::Images;
 pub use self::spec::namespaces;
+pub use self::vigil::{Setback, await_repair};
 use crate::ailments::Subject;
 use crate::blocking;
 use crate::pod::{Ended, Hindrance, Isolation, Observed, PodContext, Run, support};
@@ -118,7 +122,7 @@ pub async fn prepare(
     let run = Run {
         number: observed.container(name).run.as_ref().map_or(0, |last| last.number + 1),
         image_name: reference.to_string(),
-        image_id: image.repo_digest.clone().unwrap_or_else(|| image.id.to_string()),
+        image_id: image::id(&image),
         user: Some(user.status()),
         resources: member.spec.resources.clone(),
         stop_signal: signal::number(image.config.stop_signal().as_deref()),

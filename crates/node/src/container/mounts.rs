@@ -154,9 +154,14 @@ pub struct SubPath {
 impl SubPath {
     /// Done afresh for each run, since an update may have replaced the file behind the last pin.
     pub fn pin(&self) -> Result<(), Fault> {
-        self.try_pin().or_fault(Code::VolumeSetupFailed, || {
-            format!("cannot use the subPath {}", self.beneath.display())
-        })
+        self.try_pin()
+            .or_fault(Code::VolumeSetupFailed, || {
+                format!("cannot use the subPath {}", self.beneath.display())
+            })
+            .map_err(|fault| {
+                fault
+                    .fix("name a path that stays inside the volume, through no link that leaves it")
+            })
     }
 
     fn try_pin(&self) -> io::Result<()> {

@@ -46,6 +46,7 @@ fn id(number: i64) -> Result<u32, Fault> {
     let id = i32::try_from(number).ok().and_then(|id| u32::try_from(id).ok());
     id.ok_or_else(|| {
         Fault::new(Code::UserUnusable, format!("{number} is not a valid user or group id"))
+            .fix("choose an id from 0 to 2147483647")
     })
 }
 

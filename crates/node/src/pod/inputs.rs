@@ -70,6 +70,10 @@ impl Inputs {
             Some(Lookup::Failed(fault)) => Err(fault),
             _ if optional == Some(true) => Ok(None),
             _ => Err(Fault::new(Code::ConfigMissing, format!("{key} not found"))
+                .evidence(format!(
+                    "the pod needs it, and the namespace {} has none of that name",
+                    key.namespace
+                ))
                 .fix(format!("create it in the namespace {}, or mark it optional", key.namespace))),
         }
     }

@@ -36,7 +36,7 @@ pub use self::observed::{Ended, Health, Hindrance, Observed, Run, Sandbox, Verdi
 pub use self::plan::wants_to_run;
 pub use self::runtime_class::find_program;
 pub use self::sandbox::namespaces;
-pub use self::status::{RESIZE_CONDITIONS, waiting_reason};
+pub use self::status::{RESIZE_CONDITIONS, held_status, waiting_reason};
 pub use self::steps::is_own_doing;
 use crate::key::PodKey;
 use crate::node::Node;

@@ -165,6 +165,9 @@ pub struct Run {
     pub health: Health,
     pub stop: Option<Stop>,
     pub ended: Option<Ended>,
+    /// Why it ended, if it never got to do its work and the node knows the cause.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fault: Option<Fault>,
     /// It must run again at once, whatever the restart policy and its exit code.
     pub superseded: bool,
     pub remains: Remains,
@@ -409,6 +412,7 @@ impl Run {
             health: Health::Ready,
             stop: None,
             ended: None,
+            fault: None,
             superseded: false,
             remains: Remains::Present,
         }

@@ -80,6 +80,12 @@ impl Observed {
         self.volumes.ready = true;
         // An input may have changed while they were being written.
         self.volumes.stale_at = self.volumes.stale_at.or(renew_at);
+        // The script or library that was at fault may be among the new files.
+        for container in self.containers.values_mut() {
+            if container.run.as_ref().is_some_and(|run| run.fault.is_some()) {
+                container.short_runs = container.short_runs.min(1);
+            }
+        }
     }
 }
 
@@ -92,6 +98,12 @@ impl Container {
     pub(super) fn fail_launch(&mut self, hindrance: Hindrance, now: Timestamp) {
         self.launching = None;
         self.preparation.fail(hindrance, now);
+    }
+
+    /// What it was backing off from has changed, so it waits no longer.
+    pub(super) fn reprieve(&mut self, now: Timestamp) {
+        self.short_runs = self.short_runs.min(1);
+        self.preparation.hold.iter_mut().for_each(|hold| hold.retry_at = now);
     }
 
     /// What an earlier daemon began may not have been done, so the planner is to ask for it again.

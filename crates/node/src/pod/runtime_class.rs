@@ -46,6 +46,7 @@ pub async fn program(pod: &PodContext) -> Result<Option<PathBuf>, Fault> {
     }
     if !HANDLERS.contains(&handler.as_str()) {
         return Err(missing(format!("no runtime for {handler:?} is configured"))
+            .evidence(format!("it is the handler of the RuntimeClass {name:?}"))
             .fix(format!("give the RuntimeClass {name:?} one of the handlers {choices}")));
     }
 

@@ -2,15 +2,17 @@
 
 use std::net::Ipv4Addr;
 
+use berth_fault::Fault;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{
     ContainerState, ContainerStateRunning, ContainerStateTerminated, ContainerStateWaiting,
-    ContainerStatus, ContainerUser, HostIP, PodCondition, PodIP, PodStatus, VolumeMountStatus,
+    ContainerStatus, ContainerUser, HostIP, Pod, PodCondition, PodIP, PodStatus, VolumeMountStatus,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::observed::{Ended, Health, Hindrance, Hold, Observed, Run, Sandbox, Verdict};
 use super::{Desired, Member, Role, plan, resize};
+use crate::key::PodKey;
 use crate::vm::guest;
 
 /// How long a failed pull shows as `ErrImagePull`, before it shows as `ImagePullBackOff`.
@@ -79,6 +81,14 @@ pub fn status(
         ephemeral_container_statuses: statuses(&[Role::Ephemeral]),
         ..PodStatus::default()
     }
+}
+
+/// The status of a pod that a node with `fault` cannot begin on.
+pub fn held_status(key: PodKey, pod: Pod, fault: Fault, node: Ipv4Addr) -> PodStatus {
+    let (desired, now) = (Desired::new(pod), Timestamp::now());
+    let mut observed = Observed::new(key, &desired, now);
+    observed.sandbox_work.fail(fault.into(), now);
+    status(&desired, &observed, node, &desired.pod.status.clone().unwrap_or_default(), now)
 }
 
 pub fn waiting_reason(desired: &Desired, observed: &Observed, container: &str) -> String {
@@ -282,11 +292,7 @@ impl View<'_> {
                 key.namespace,
                 key.uid
             );
-            // It has no log to explain it.
-            if let Some(Run {
-                started: None, ended: Some(Ended { message: Some(why), .. }), ..
-            }) = &container.run
-            {
+            if let Some(Run { fault: Some(why), .. }) = &container.run {
                 message = format!("{message}: {why}");
             }
             return Some(("CrashLoopBackOff", message));
@@ -307,7 +313,7 @@ impl View<'_> {
         let (state, last) = match (run, hindrance) {
             (Some(run), Some(hindrance)) if restarts => (waiting(hindrance), Some(run)),
             (Some(run), _) if run.ended.is_none() && run.health == Health::Hooking => {
-                (waiting((CREATING, None)), previous)
+                (waiting((CREATING, Some("its postStart hook has not returned".into()))), previous)
             }
             (Some(run), _) => (state_of(run), previous),
             // A Job counts a pod as finished only when each of its containers is.

@@ -16,7 +16,7 @@ use super::plan::Step;
 use super::worker::Worker;
 use super::{Desired, resize, sandbox};
 use crate::ailments::Subject;
-use crate::container::{self, Prepared};
+use crate::container::{self, Autopsy, Prepared, Setback};
 use crate::source::Event;
 use crate::vm::guest::Sighting;
 use crate::volume::{self, Volumes};
@@ -37,6 +37,7 @@ pub enum Slot {
     Health(String),
     Stop(String),
     Machine,
+    Vigil(String),
 }
 
 pub enum Outcome {
@@ -47,7 +48,9 @@ pub enum Outcome {
     Launched(String, Result<Started, Fault>),
     Health(ContainerId, Health),
     Hooked(ContainerId),
-    Exited(String, Ended),
+    /// With the cause, if the run failed through no doing of its program.
+    Exited(String, Ended, Option<Fault>),
+    Repaired(String),
     Collected(ContainerId),
     Resized(Result<Arc<Desired>, Fault>),
     Sighted(ContainerId, Sighting),
@@ -111,6 +114,7 @@ impl Worker {
                 volume::write(pod, self.volumes.clone()).map(Outcome::VolumesWritten),
             )),
             Step::Prepare(name) => {
+                self.tasks.remove(&Slot::Vigil(name.clone()));
                 let slot = Slot::Preparation(name.clone());
                 let (volumes, observed) = (self.volumes.clone(), self.observed.clone());
                 let work = async move {
@@ -168,7 +172,7 @@ impl Worker {
                 None
             }
             Step::BeginEnding => {
-                self.tasks.retain(|slot, _| !matches!(slot, Slot::Preparation(_)));
+                self.tasks.retain(|slot, _| !matches!(slot, Slot::Preparation(_) | Slot::Vigil(_)));
                 self.prepared.clear();
                 self.inputs = super::Inputs::default();
                 None
@@ -187,7 +191,7 @@ impl Worker {
             return;
         }
         let task = tokio::spawn(
-            job.work.map(move |outcome| _ = outcome.map(|outcome| outcomes.send(outcome))),
+            job.work.map(move |outcome| _ = outcome.map(|outcome| outcomes.send(outcome).ok())),
         );
         if let Some(slot) = job.slot {
             self.tasks.insert(slot, AbortOnDropHandle::new(task));
@@ -243,6 +247,7 @@ impl Worker {
                     "Failed",
                     hindrance,
                 );
+                self.keep_vigil(&name);
             }
             Outcome::Launched(name, Ok(started)) => {
                 observed.container_mut(&name).launched(Some(started));
@@ -258,15 +263,11 @@ impl Worker {
                 self.watch_over(&name);
             }
             Outcome::Launched(name, Err(fault)) if is_own_doing(&fault) => {
-                pod.announce(Some(&name), Event::warning("Failed", &fault));
+                pod.node().ailments.consider(&fault);
                 observed.container_mut(&name).launched(None);
-                let ended = Ended {
-                    code: 128,
-                    reason: "StartError".into(),
-                    message: Some(fault.to_string()),
-                    at: now,
-                };
-                self.take(Outcome::Exited(name, ended), now);
+                let ended =
+                    Ended { code: 128, reason: "StartError".into(), message: None, at: now };
+                self.take(Outcome::Exited(name, ended, Some(fault)), now);
             }
             Outcome::Launched(name, Err(fault)) => {
                 // Only a subPath can fail here, and the kubelet has its own word for that.
@@ -286,13 +287,26 @@ impl Worker {
                 }
             }
             Outcome::Hooked(id) => observed.run_mut(&id).into_iter().for_each(Run::hook_returned),
-            Outcome::Exited(name, ended) => {
+            Outcome::Exited(name, mut ended, fault) => {
                 self.tasks.remove(&Slot::Health(name.clone()));
                 self.tasks.remove(&Slot::Stop(name.clone()));
                 self.tasks.remove(&Slot::Machine);
                 observed.guest.sighting = None;
-                observed.container_mut(&name).end(ended);
+                let container = observed.container_mut(&name);
+                if let (Some(run), Some(fault)) = (&mut container.run, fault) {
+                    pod.announce(Some(&name), Event::warning("Failed", &fault));
+                    let own = ended.message.map(|own| format!("{}\n", own.trim_end()));
+                    ended.message = Some(format!("{}{fault}", own.unwrap_or_default()));
+                    run.fault = Some(fault);
+                }
+                container.end(ended);
                 self.announce_backoff(&name);
+                self.keep_vigil(&name);
+            }
+            Outcome::Repaired(name) => {
+                if self.tasks.remove(&Slot::Vigil(name.clone())).is_some() {
+                    observed.container_mut(&name).reprieve(now);
+                }
             }
             Outcome::Resized(Ok(desired)) => {
                 observed.resized(&desired);
@@ -313,13 +327,33 @@ impl Worker {
         }
     }
 
-    fn announce_backoff(&self, name: &str) {
-        let (container, key) = (self.observed.container(name), &self.observed.key);
+    fn is_crash_looping(&self, name: &str) -> bool {
+        let container = self.observed.container(name);
         let restarts = self
             .desired
             .member(name)
             .is_some_and(|member| super::plan::wants_to_run(&self.desired, member, container));
-        if restarts && self.observed.ending.is_none() && container.backoff().is_positive() {
+        restarts && self.observed.ending.is_none() && container.backoff().is_positive()
+    }
+
+    /// If the container is backing off, watches for a repair that would end that early.
+    pub(super) fn keep_vigil(&mut self, name: &str) {
+        let container = self.observed.container(name);
+        let setback = match (&container.preparation.hold, &container.run) {
+            (Some(hold), _) if hold.hindrance.reason == Hindrance::PULL => {
+                Setback::Pull(hold.hindrance.fault.code)
+            }
+            (None, Some(run)) if self.is_crash_looping(name) => Setback::Exit(run.clone().into()),
+            _ => return,
+        };
+        let (slot, name) = (Slot::Vigil(name.into()), name.to_owned());
+        let repair = container::await_repair(self.context(), name.clone(), setback);
+        self.spawn(Job::new(repair.map(|()| Outcome::Repaired(name))).held_in(slot), &Ok(()));
+    }
+
+    fn announce_backoff(&self, name: &str) {
+        let key = &self.observed.key;
+        if self.is_crash_looping(name) {
             let message = format!(
                 "Back-off restarting failed container {name} in pod {}_{}({})",
                 key.name, key.namespace, key.uid
@@ -336,8 +370,13 @@ impl Worker {
             false => self.check_health(name),
         }
         let exit = container::await_exit(&self.context(), name, &run);
-        let name = name.to_owned();
-        self.spawn(Job::new(exit.map(|ended| Outcome::Exited(name, ended))), &Ok(()));
+        let (autopsy, name) = (Autopsy::of(&self.context(), name, &run), name.to_owned());
+        let exit = async move {
+            let ended = exit.await;
+            let fault = autopsy.explain(&ended).await;
+            Outcome::Exited(name, ended, fault)
+        };
+        self.spawn(Job::new(exit), &Ok(()));
     }
 
     pub(super) fn check_health(&mut self, name: &str) {

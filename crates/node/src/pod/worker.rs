@@ -177,6 +177,7 @@ impl Worker {
             }
             container.resume();
             self.watch_over(&name);
+            self.keep_vigil(&name);
         }
     }
 

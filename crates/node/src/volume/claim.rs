@@ -86,6 +86,7 @@ impl<'a> Claim<'a> {
         let claim = self.read::<PersistentVolumeClaim>(Some(namespace), name).await?;
         let claim = claim.ok_or_else(|| {
             held(format!("persistentvolumeclaim {name:?} not found"))
+                .evidence(format!("the namespace {namespace} has no claim of that name"))
                 .fix(format!("create it in the namespace {namespace}, or correct claimName"))
         })?;
         let mut owners = claim.owner_references().iter();

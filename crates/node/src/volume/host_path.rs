@@ -15,7 +15,8 @@ pub fn prepare(source: &HostPathVolumeSource) -> Result<PathBuf, Fault> {
         return Err(Fault::new(
             Code::VolumeSetupFailed,
             format!("the hostPath {shown} must not contain '..'"),
-        ));
+        )
+        .fix("write the path in full"));
     }
     if !path.exists() {
         match kind {
@@ -26,7 +27,8 @@ pub fn prepare(source: &HostPathVolumeSource) -> Result<PathBuf, Fault> {
             }
             _ => Ok(()),
         }
-        .or_fault(Code::VolumeSetupFailed, || format!("cannot create {shown} on the node"))?;
+        .or_fault(Code::VolumeSetupFailed, || format!("cannot create {shown} on the node"))
+        .map_err(|fault| fault.fix("create it or its folder on the node, or correct the path"))?;
     }
     let (noun, is_right): (&str, fn(&fs::FileType) -> bool) = match kind {
         "Directory" | "DirectoryOrCreate" => ("directory", fs::FileType::is_dir),

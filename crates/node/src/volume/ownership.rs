@@ -38,9 +38,13 @@ pub fn apply(pod: &PodContext, root: &Path, is_in_use: impl Fn() -> bool) -> Res
     if policy == Some("OnRootMismatch") && is_done {
         return Ok(());
     }
-    share_tree(root, group).or_fault(Code::VolumeSetupFailed, || {
-        format!("cannot give {} to the fsGroup {group}", root.display())
-    })
+    share_tree(root, group)
+        .or_fault(Code::VolumeSetupFailed, || {
+            format!("cannot give {} to the fsGroup {group}", root.display())
+        })
+        .map_err(|fault| {
+            fault.fix("make the volume writable by root, or remove securityContext.fsGroup")
+        })
 }
 
 /// Someone may be swapping names for symlinks meanwhile, so each entry is opened beneath `root`

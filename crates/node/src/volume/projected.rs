@@ -161,7 +161,8 @@ impl Projection<'_> {
             return Err(Fault::new(
                 Code::VolumeSetupFailed,
                 format!("{path:?} is not a path inside the volume"),
-            ));
+            )
+            .fix("give the item a relative path without '..'"));
         }
         let file = File {
             bytes,

@@ -6,7 +6,7 @@
 
 pub mod delegate;
 mod identity;
-mod mounts;
+pub mod mounts;
 mod program;
 pub mod root;
 mod terminal;

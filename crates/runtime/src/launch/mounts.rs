@@ -119,6 +119,18 @@ pub fn prepare(
     Ok(prepared)
 }
 
+/// The spec's binds alone, read-only and with no propagation, for a look at a container's files.
+pub fn volumes_to_read(spec: &Spec) -> io::Result<Vec<Detached>> {
+    let binds = spec.mounts().iter().flatten().filter(|it| it.typ().as_deref() == Some("bind"));
+    let detach = |mount: &Mount| {
+        let mut options = Options::parse(["ro"]);
+        options.flags |= Options::of(mount).flags;
+        let tree = bind(mount.source().as_deref().unwrap_or(Path::new("")), &options)?;
+        Ok(Detached { tree, destination: mount.destination().clone(), exact: false })
+    };
+    binds.map(detach).collect()
+}
+
 pub fn attach(root: &Root, mounts: Vec<Detached>) -> Result<(), Fault> {
     for Detached { tree, destination, exact } in mounts {
         let attach = || {

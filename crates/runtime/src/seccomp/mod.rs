@@ -104,7 +104,7 @@ impl Filter {
     }
 
     /// Confines the calling thread, which needs CAP_SYS_ADMIN or no_new_privs.
-    pub(crate) fn install(&self) -> std::io::Result<()> {
+    pub fn install(&self) -> std::io::Result<()> {
         crate::sys::install_seccomp(&self.program, self.flags)
     }
 }

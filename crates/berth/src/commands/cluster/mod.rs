@@ -184,7 +184,7 @@ pub fn run(command: Command, context: &Context) -> anyhow::Result<ExitCode> {
         }
         Command::Download { downloads, limit } => download(&downloads.cache(context), &limit)?,
         Command::Supervise { name } => {
-            crate::init_logging();
+            crate::logging::init();
             match crate::block_on(cluster(&name)?.supervise())? {}
         }
     }

@@ -10,8 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use super::claims::{Claim, Rank};
 use super::frontends::{number, protocol};
+use super::listeners;
 use crate::key::PodKey;
-use crate::pod::Desired;
+use crate::pod::{Desired, Member};
 
 /// Kept in the pod's record, so that a new daemon forwards it before any source has answered.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,8 +26,22 @@ pub struct HostPort {
 
 impl HostPort {
     pub fn all_of(pod: &Desired) -> Vec<Self> {
-        let ports = pod.members.iter().flat_map(|member| member.spec.ports.iter().flatten());
-        ports.filter_map(Self::new).collect()
+        pod.members.iter().flat_map(Self::of).collect()
+    }
+
+    pub fn of(member: &Member) -> Vec<Self> {
+        member.spec.ports.iter().flatten().filter_map(Self::new).collect()
+    }
+
+    /// Fails if a process of the host listens on one of `ports`. Blocks.
+    pub fn check_listeners(ports: &[Self]) -> Result<(), Fault> {
+        for wanted in ports.iter().filter_map(Self::frontend) {
+            if let Some(holder) = listeners::holder(wanted) {
+                let fix = "stop that process, or choose another port or hostIP";
+                return Err(taken(wanted).evidence(holder).fix(fix));
+            }
+        }
+        Ok(())
     }
 
     fn new(port: &ContainerPort) -> Option<Self> {
@@ -88,14 +103,17 @@ impl Holding {
     pub fn check(&self, pod: &PodKey, holdings: &Holdings) -> Result<(), Fault> {
         for (holder, held) in holdings.iter().filter(|(holder, _)| *holder != pod) {
             let is_held = |wanted: &Frontend| held.frontends().any(|held| overlap(*wanted, held));
-            let Some(taken) = self.frontends().find(is_held) else { continue };
-            let summary = format!("the host port {}/{} is taken", taken.port, taken.protocol);
-            return Err(Fault::new(Code::HostPortTaken, summary)
+            let Some(wanted) = self.frontends().find(is_held) else { continue };
+            return Err(taken(wanted)
                 .evidence(format!("the pod {}/{} holds it", holder.namespace, holder.name))
                 .fix("choose another hostPort, or delete that pod"));
         }
         Ok(())
     }
+}
+
+fn taken(Frontend { port, protocol, .. }: Frontend) -> Fault {
+    Fault::new(Code::HostPortTaken, format!("the host port {port}/{protocol} is taken"))
 }
 
 fn overlap(a: Frontend, b: Frontend) -> bool {

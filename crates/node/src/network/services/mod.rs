@@ -4,6 +4,7 @@ mod claims;
 mod frontends;
 mod health;
 mod host_ports;
+mod listeners;
 mod task;
 #[cfg(test)]
 mod tests;
@@ -46,7 +47,14 @@ impl Services {
     /// Called before a pod gets its link. Takes its host ports, and waits until the kernel has
     /// them and every Service that the node has seen.
     pub async fn admit(&self, pod: &PodContext) -> Result<(), Fault> {
-        self.hold(&pod.key, HostPort::all_of(&pod.desired), pod.address)?;
+        let ports = HostPort::all_of(&pod.desired);
+        // A pod on the host's network takes nothing from a listener: its own bind fails.
+        if !ports.is_empty() && !pod.desired.host_network() {
+            let wanted = Holding { ports: ports.clone(), address: pod.address };
+            wanted.check(&pod.key, &self.holdings.borrow())?;
+            crate::blocking(move || HostPort::check_listeners(&wanted.ports)).await?;
+        }
+        self.hold(&pod.key, ports, pod.address)?;
         // These may be what brings the API server or the network up.
         let is_early = pod.desired.is_static() || pod.desired.host_network();
         if is_early && !is_listed(pod.tenant.source.view()) {

@@ -6,6 +6,7 @@ mod events;
 mod fitness;
 mod pods;
 mod registration;
+mod standby;
 mod statics;
 mod view;
 
@@ -31,6 +32,7 @@ use tokio::sync::watch;
 
 use self::calls::{Calls, status_code};
 use self::events::Events;
+pub use self::standby::Standby;
 use self::statics::Statics;
 use super::{DataKey, Event, Lookup, Source, Token};
 use crate::key::{Origin, PodKey, TenantName};
@@ -91,17 +93,8 @@ pub async fn serve(
     } = membership;
     let credentials = Credentials::load(&node, serving_certificate, client_authority, &config)?;
     let listener = server::listen(node.address, kubelet_port).await?;
-    let client =
-        Client::try_from(config).or_fault(Code::ApiUnreachable, || "cannot use the kubeconfig")?;
-
-    let calls = Arc::new(Calls::new(client.clone()));
-    let source = Arc::new(ApiSource {
-        events: Events::start(calls.clone(), node.name.clone()),
-        calls,
-        view: View::default(),
-        followed: Arc::default(),
-        statics: watch::Sender::default(),
-    });
+    let source = Arc::new(ApiSource::connect(config, node.name.clone())?);
+    let client = source.calls.client.clone();
     let uplink = Uplink::find(&Namespace::current()?, node.address, routing).await?;
     let site = Site { uplink, pod_ranges: cluster_ranges };
     let tenant = Tenant::new(TenantName::system(), node, source.clone(), Some(site));
@@ -123,6 +116,21 @@ struct ApiSource {
     view: View,
     followed: Arc<Mutex<HashMap<DataKey, watch::Sender<Lookup>>>>,
     statics: watch::Sender<Statics>,
+}
+
+impl ApiSource {
+    fn connect(config: kube::Config, node: String) -> Result<Self, Fault> {
+        let client = Client::try_from(config)
+            .or_fault(Code::ApiUnreachable, || "cannot use the kubeconfig")?;
+        let calls = Arc::new(Calls::new(client));
+        Ok(Self {
+            events: Events::start(calls.clone(), node),
+            calls,
+            view: View::default(),
+            followed: Arc::default(),
+            statics: watch::Sender::default(),
+        })
+    }
 }
 
 impl Source for ApiSource {
@@ -172,6 +180,17 @@ impl Source for ApiSource {
                         .filter(|_| matches!(status_code(&error), Some(403 | 404)))
                     {
                         Some(pause) => tokio::time::sleep(pause).await,
+                        None if status_code(&error) == Some(404) => {
+                            let fix = format!(
+                                "kubectl create serviceaccount {account} --namespace {}",
+                                pod.namespace()
+                            );
+                            return Err(Fault {
+                                code: Code::ConfigMissing,
+                                ..fault(&what, &error)
+                            }
+                            .fix(fix));
+                        }
                         None => return Err(fault(&what, &error)),
                     },
                 }
