@@ -33,11 +33,16 @@ pub async fn obtain(
     observed: &Observed,
 ) -> Result<(Reference, Image), Hindrance> {
     let (name, policy) = (member.image(), member.spec.image_pull_policy.as_deref());
-    // A container that is held by something else is tried every few seconds, and must not go to
-    // the registry each time.
+    // A container that is held by something else is tried every second. It must not go to the
+    // registry each time, nor bury the event that explains it under others.
     let hold = observed.container(member.name()).preparation.hold.as_ref();
     let has_pulled = hold.is_some_and(|hold| hold.hindrance.reason != Hindrance::PULL);
-    let policy = policy.filter(|&policy| policy != "Always" || !has_pulled);
+    if has_pulled && let Ok(reference) = name.parse() {
+        let holder = pod.node().lease_holder(&pod.key, member.name());
+        if let Some(image) = pod.node().images.find(&pod.key.tenant, &reference, &holder).await? {
+            return Ok((reference, image));
+        }
+    }
     fetch(pod, name, policy, member.name(), Some(member.name())).await
 }
 

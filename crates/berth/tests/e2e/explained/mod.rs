@@ -65,17 +65,22 @@ impl Site {
     /// Waits until the pod's status has `reason`, and it and an event each give `words` and a fix.
     #[track_caller]
     fn explains(&self, pod: &str, reason: &str, words: &[&str]) {
-        eventually(&format!("{pod} to show {reason} and {words:?}"), || {
-            let text = self.kube.run(&format!("describe pod/{pod}"));
-            let (status, events) = text.split_once("\nEvents:").unwrap_or_default();
-            let has_all = |part: &str| {
-                let explains =
-                    |line: &str| words.iter().chain(&["Fix: "]).all(|it| line.contains(it));
-                part.lines().any(explains)
+        let explains = |line: &str| words.iter().chain(&["Fix: "]).all(|it| line.contains(it));
+        let object = format!("pod/{pod}");
+        eventually(&format!("{pod} to have {reason} and {words:?}"), || {
+            let status = self.kube.get(&object)["status"].take();
+            let mut states =
+                status["containerStatuses"][0]["state"].as_object().into_iter().flatten();
+            let is_it = |(_, state): (_, &Value)| {
+                state["reason"] == reason && state["message"].as_str().is_some_and(explains)
             };
-            let has_reason =
-                status.lines().any(|line| line.split_whitespace().eq(["Reason:", reason]));
-            if has_reason && has_all(status) && has_all(events) { Ok(()) } else { Err(text) }
+            states.any(is_it).then_some(()).ok_or_else(|| format!("{status:#}"))
+        });
+        // `describe` leaves out the message of a container that waits.
+        eventually(&format!("an event of {pod} to have {words:?}"), || {
+            let text = self.kube.run(&format!("describe {object}"));
+            let mut events = text.lines().skip_while(|line| !line.starts_with("Events:"));
+            if events.any(explains) { Ok(()) } else { Err(text) }
         });
     }
 

@@ -28,6 +28,9 @@ use crate::source::Event;
 /// With no lease, it is the status that shows that the node is alive.
 const HEARTBEAT: Duration = Duration::from_secs(10);
 
+/// Events expire, and `kubectl describe` shows a waiting pod's fault nowhere else.
+const REMINDER: Duration = Duration::from_secs(600);
+
 /// Who the node is, for as long as it cannot say so itself.
 pub struct Standby<'a> {
     pub config: &'a kube::Config,
@@ -75,7 +78,7 @@ impl Standby<'_> {
                 let fault = faults.borrow_and_update().clone();
                 tracing::warn!("the node cannot start pods: {fault}");
                 tokio::select! {
-                    _ = faults.changed() => {}
+                    _ = tokio::time::timeout(REMINDER, faults.changed()) => {}
                     _ = insist(|| self.tell_node(&source, &name, &fault)) => {}
                     _ = insist(|| self.tell_pods(&source, &name, &fault)) => {}
                 }
