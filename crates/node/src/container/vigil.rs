@@ -38,7 +38,8 @@ pub async fn await_repair(pod: PodContext, name: String, setback: Setback) {
         blocking(move || Circumstances::of(&pod, &name, &setback))
     };
     let mut before = look().await;
-    if let Setback::Exit(run) = &setback {
+    // A machine's run names its boot disk, which need not be an image of the store.
+    if let (Setback::Exit(run), false) = (&setback, pod.desired.is_vm()) {
         // These may have changed since the run began, and so before our first look.
         before.images.iter_mut().take(1).flatten().for_each(|id| id.clone_from(&run.image_id));
         before.is_port_taken = setback.code() == Some(Code::HostPortTaken);
