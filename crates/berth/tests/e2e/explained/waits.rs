@@ -72,7 +72,7 @@ pub fn for_an_image(site: &Site) {
     let silent = TcpListener::bind("127.0.0.1:5001").unwrap();
     let images = [("refused", "localhost:5000/app:1"), ("silent", "localhost:5001/app:1")];
     site.apply(&images.map(|(name, image)| on_host(name, json!({"container": {"image": image}}))));
-    site.describes("pod/refused", &["RetryingPull", "localhost:5000", "refused"]);
+    site.describes("pod/refused", &["RetryingPull", "reach localhost:5000", "Connection refused"]);
     site.describes("pod/silent", &["Pulling image"]);
     let root = scratch();
     sh(&format!("cd {}; mkdir bin; cp /bin/busybox bin/sh; ln -s sh bin/sleep", root.display()));
