@@ -1,14 +1,16 @@
 //! Sends events from one queue, behind the calls that a pod is waiting for.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use futures::future::join_all;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{self as core, EventSource, ObjectReference};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use kube::Api;
 use kube::api::{Patch, PatchParams, PostParams};
+use serde_json::json;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
@@ -24,6 +26,11 @@ const REMEMBERED: usize = 1024;
 /// An event waits for a lull in other calls, looking this often, but for no longer than `PATIENCE`.
 const LULL: Duration = Duration::from_millis(20);
 const PATIENCE: Duration = Duration::from_secs(1);
+
+/// Events go one at a time, until they are this late. A busy API server gives each request an equal
+/// turn, so one at a time could fall behind for good.
+const LATE: Duration = Duration::from_secs(2);
+const CATCHING_UP: usize = 6;
 
 /// A repeat within this time is only counted, and goes out with a later one.
 const REPEAT: Duration = Duration::from_secs(5);
@@ -45,19 +52,8 @@ pub struct Events(mpsc::Sender<(Occurrence, Instant)>);
 
 impl Events {
     pub(super) fn start(calls: Arc<Calls>, node: String) -> Self {
-        let (queue, mut queued) = mpsc::channel::<(Occurrence, Instant)>(QUEUE);
-        tokio::spawn(async move {
-            let mut sender = Sender { calls, node, sent: HashMap::new() };
-            while let Some((occurrence, at)) = queued.recv().await {
-                tokio::time::sleep_until(at + LULL).await;
-                while !sender.calls.is_idle() && at.elapsed() < PATIENCE {
-                    tokio::time::sleep(LULL).await;
-                }
-                if let Err(error) = sender.send(occurrence, Timestamp::now() - at.elapsed()).await {
-                    tracing::debug!("{}", fault("send an event", &error));
-                }
-            }
-        });
+        let (queue, queued) = mpsc::channel(QUEUE);
+        tokio::spawn(Sender { calls, node, sent: Mutex::default() }.serve(queued));
         Self(queue)
     }
 
@@ -73,41 +69,71 @@ impl Events {
 struct Sender {
     calls: Arc<Calls>,
     node: String,
-    sent: HashMap<Occurrence, Sent>,
+    sent: Mutex<HashMap<Occurrence, Sent>>,
 }
 
 impl Sender {
-    async fn send(&mut self, occurrence: Occurrence, at: Timestamp) -> kube::Result<()> {
+    async fn serve(self, mut queued: mpsc::Receiver<(Occurrence, Instant)>) {
+        let mut held = None;
+        while let Some((first, at)) = match held.take() {
+            None => queued.recv().await,
+            next => next,
+        } {
+            tokio::time::sleep_until(at + LULL).await;
+            while !self.calls.is_idle() && at.elapsed() < PATIENCE {
+                tokio::time::sleep(LULL).await;
+            }
+            let mut batch = vec![(first, at)];
+            while at.elapsed() > LATE && batch.len() < CATCHING_UP && held.is_none() {
+                match queued.try_recv() {
+                    // A repeat must find the count of the one before it.
+                    Ok(next) if batch.iter().any(|each| each.0 == next.0) => held = Some(next),
+                    Ok(next) => batch.push(next),
+                    Err(_) => break,
+                }
+            }
+            let sends = batch.into_iter().map(|(occurrence, at)| self.send(occurrence, at));
+            for error in join_all(sends).await.into_iter().filter_map(Result::err) {
+                tracing::debug!("{}", fault("send an event", &error));
+            }
+        }
+    }
+
+    async fn send(&self, occurrence: Occurrence, at: Instant) -> kube::Result<()> {
         let namespace = occurrence.pod.as_ref().map_or("default", |pod| &pod.namespace);
         let events = Api::<core::Event>::namespaced(self.calls.client.clone(), namespace);
-        if let Some(sent) = self.sent.get_mut(&occurrence) {
-            sent.count += 1;
-            if sent.count > 3 && sent.at.elapsed() < REPEAT {
-                return Ok(());
+        let time = Timestamp::now() - at.elapsed();
+        let earlier = match self.sent().get_mut(&occurrence) {
+            Some(sent) => {
+                sent.count += 1;
+                if sent.count > 3 && at < sent.at + REPEAT {
+                    return Ok(());
+                }
+                sent.at = Instant::now();
+                Some((sent.name.clone(), sent.count))
             }
-            sent.at = Instant::now();
-            let patch =
-                Patch::Merge(serde_json::json!({"count": sent.count, "lastTimestamp": Time(at)}));
+            None => None,
+        };
+        if let Some((name, count)) = earlier {
+            let patch = Patch::Merge(json!({"count": count, "lastTimestamp": Time(time)}));
             // If it has expired meanwhile, it is made again.
-            if self
-                .calls
-                .make(events.patch(&sent.name, &PatchParams::default(), &patch))
-                .await
-                .is_ok()
-            {
+            if self.calls.make(events.patch(&name, &PatchParams::default(), &patch)).await.is_ok() {
                 return Ok(());
             }
         }
-        let created = self
-            .calls
-            .make(events.create(&PostParams::default(), &self.describe(&occurrence, at)))
-            .await?;
-        if self.sent.len() >= REMEMBERED {
-            self.sent.clear();
+        let event = self.describe(&occurrence, time);
+        let created = self.calls.make(events.create(&PostParams::default(), &event)).await?;
+        let mut sent = self.sent();
+        if sent.len() >= REMEMBERED {
+            sent.clear();
         }
         let name = created.metadata.name.unwrap_or_default();
-        self.sent.insert(occurrence, Sent { name, count: 1, at: Instant::now() });
+        sent.insert(occurrence, Sent { name, count: 1, at: Instant::now() });
         Ok(())
+    }
+
+    fn sent(&self) -> MutexGuard<'_, HashMap<Occurrence, Sent>> {
+        self.sent.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn describe(&self, Occurrence { pod, event }: &Occurrence, at: Timestamp) -> core::Event {
