@@ -41,8 +41,9 @@ impl Client {
         store::path(&self.0).exists() || self.0.is_claimed()
     }
 
+    /// It takes an answer: the socket of a daemon that is dying still accepts.
     pub async fn is_up(&self) -> bool {
-        self.connect().await.is_ok()
+        self.request(Method::GET, "/", &()).await.is_ok()
     }
 
     async fn connect(&self) -> io::Result<UnixStream> {
