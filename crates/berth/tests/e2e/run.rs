@@ -286,7 +286,7 @@ fn a_firewall_that_drops_forwarded_traffic_is_named_and_the_demo_is_unaffected()
             warning.contains("the chain forward of the table own has the policy drop"),
             "{warning}"
         );
-        sh(warning.split_once("Fix: ").unwrap().1);
+        sh(warning.split_once("Fix: ").unwrap().1.lines().next().unwrap());
         let (status, _, stderr) = parts(host.berth(&["run", "-f", HELLO]).output().unwrap());
         assert!(status == 0 && !stderr.contains("warning"), "{stderr}");
     });

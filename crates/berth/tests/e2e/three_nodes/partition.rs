@@ -1,7 +1,7 @@
 //! A node is cut off, its pods are replaced, and when it is back it catches up.
 
 use berth_rig::{eventually, run};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{App, NODES};
 use crate::host::{Host, feed, pids, succeeded};
@@ -21,7 +21,7 @@ pub fn check(host: &Host, app: &App) {
             script,
         ))
     };
-    // httpd forks for each request, so this holds only while nobody is asking.
+    // httpd forks for each request, so there may be more for a moment.
     let await_servers = |count: usize| {
         eventually(&format!("{count} servers"), || match pids(&["httpd", "-f", "-p", "8080"]) {
             found if found.len() == count => Ok(()),
@@ -35,6 +35,14 @@ pub fn check(host: &Host, app: &App) {
     nft(CUT);
     let ready = "--for=jsonpath={.status.conditions[?(@.type==\"Ready\")].status}";
     app.kube.run(&format!("wait node/{LOST} {ready}=Unknown --timeout=120s"));
+    eventually("its pod to be evicted and replaced", || {
+        let pods = app.pods();
+        let serves = |pod: &&Value| {
+            pod["metadata"]["deletionTimestamp"].is_null() && pod["status"]["phase"] == "Running"
+        };
+        let elsewhere = pods.iter().filter(serves).filter(|pod| pod["spec"]["nodeName"] != LOST);
+        (elsewhere.count() == 3).then_some(()).ok_or(format!("{pods:?}"))
+    });
     // Its own pod runs on, beside the replacement.
     await_servers(4);
     app.await_answers(NODES[0], &answers_of(&NODES[..2]));
@@ -48,7 +56,7 @@ pub fn check(host: &Host, app: &App) {
     await_servers(3);
     eventually("the evicted pod to go", || match app.pods() {
         pods if pods.iter().all(|pod| pod["spec"]["nodeName"] != LOST) => Ok(()),
-        pods => Err(format!("{pods:#?}")),
+        pods => Err(format!("{pods:?}")),
     });
     app.await_answers(LOST, &answers_of(&NODES[..2]));
     let dial_late = "timeout 60 sh -c 'until wget -qO- late; do sleep 0.1; done'";
