@@ -31,3 +31,4 @@ mod services;
 mod storage;
 mod streams;
 mod three_nodes;
+mod vms;

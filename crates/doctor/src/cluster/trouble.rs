@@ -1,5 +1,6 @@
 //! Whether a pod's status shows it to be stuck, and at which step.
 
+use berth_manifest::vm::{self, Power};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ContainerStateTerminated, ContainerStatus, Pod, Probe};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -35,6 +36,12 @@ pub fn of(pod: &Pod, now: Timestamp) -> Option<Trouble<'_>> {
         return (seconds_since(Some(deadline), now) > PATIENCE).then_some(Trouble::Terminating);
     }
     if pod.phase() == "Succeeded" {
+        return None;
+    }
+    // It is as it was asked to be.
+    let power = pod.condition(vm::RUNNING_CONDITION).and_then(|it| it.reason.as_deref());
+    let asked = Power::of(&pod.metadata).ok().filter(|&asked| asked != Power::Running);
+    if power.is_some() && power == asked.map(Power::name) {
         return None;
     }
     // Under `berth run` a pod may have a status and no node.

@@ -55,7 +55,8 @@ pub fn has_storage_limit(pod: &Desired) -> bool {
 
 /// The first of its own storage limits that the pod has passed.
 pub fn for_excess(pod: &Desired, used: &PodStorage) -> Option<Sentence> {
-    let volume = pod.spec().volumes.iter().flatten().find_map(|volume| {
+    // A VM's is a disk of that size, whose file is a little larger when the guest has filled it.
+    let volume = pod.spec().volumes.iter().flatten().filter(|_| !pod.is_vm()).find_map(|volume| {
         let (name, limit) = (&volume.name, volume_limit(volume)?);
         (used.volumes.get(name)?.bytes > limit).then(|| Sentence {
             cause: "emptydirfs.limit",

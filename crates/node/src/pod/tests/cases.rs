@@ -256,3 +256,64 @@ fn a_halt_ends_the_sidecars_last_and_leaves_every_container_owed_a_run() {
     machine.desired.halted = false;
     check(&mut machine, "Running: launch proxy, launch app");
 }
+
+fn annotate(machine: &mut Machine, key: &str, value: &str) {
+    let annotations = machine.desired.pod.metadata.annotations.get_or_insert_default();
+    annotations.insert(format!("berth/vm-{key}"), value.into());
+}
+
+/// The reason and the message of the condition `berth/NAME`.
+fn answer(machine: &Machine, name: &str) -> String {
+    let mut conditions = machine.status().conditions.unwrap().into_iter();
+    let found = conditions.find(|each| each.type_ == format!("berth/{name}")).unwrap();
+    format!("{} {}", found.reason.unwrap(), found.message.unwrap_or_default())
+}
+
+#[test]
+fn a_stopped_vm_waits_whatever_its_restart_policy() {
+    let mut machine = running(json!({"runtimeClassName": "vm", "restartPolicy": "Never"}));
+    annotate(&mut machine, "power", "Stopped");
+    check(&mut machine, "Running: stop app by 30, wake at 30");
+    machine.exit("app", 0);
+    check(&mut machine, "Running: ");
+    assert_eq!(waiting_reason(&machine), "VmStopped");
+
+    annotate(&mut machine, "action", "reboot #1");
+    check(&mut machine, "Running: ");
+    assert_eq!(answer(&machine, "VmAction"), "Failed reboot #1: the VM is not running");
+    annotate(&mut machine, "power", "Running");
+    check(&mut machine, "Running: launch app");
+}
+
+#[test]
+fn a_vm_reboots_once_across_restarts_of_the_daemon() {
+    let mut machine = running(json!({"runtimeClassName": "vm", "restartPolicy": "Never"}));
+    annotate(&mut machine, "action", "reboot #1");
+    check(&mut machine, "Running: stop app by 30, wake at 30");
+    machine.restart_daemon();
+    check(&mut machine, "Running: stop app by 30, wake at 30");
+    machine.exit("app", 0);
+    check(&mut machine, "Running: launch app");
+    machine.restart_daemon();
+    check(&mut machine, "Running: ");
+}
+
+#[test]
+fn a_restore_that_a_crash_cut_short_is_not_repeated() {
+    let mut machine = running(json!({"runtimeClassName": "vm"}));
+    annotate(&mut machine, "action", "restore clean");
+    check(&mut machine, "Running: ");
+    assert_eq!(answer(&machine, "VmAction"), "InProgress restore clean: under way");
+    machine.restart_daemon();
+    check(&mut machine, "Running: ");
+    assert!(answer(&machine, "VmAction").ends_with("the outcome is unknown"));
+}
+
+#[test]
+fn a_pod_of_containers_ignores_what_is_asked_of_vms() {
+    let mut machine = running(json!({}));
+    annotate(&mut machine, "power", "Stopped");
+    annotate(&mut machine, "action", "reboot");
+    check(&mut machine, "Running: ");
+    assert_eq!(machine.status().conditions.unwrap().len(), 5);
+}

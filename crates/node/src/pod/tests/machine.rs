@@ -165,6 +165,7 @@ impl Machine {
         self.observed =
             serde_json::from_str(&serde_json::to_string(&self.observed).unwrap()).unwrap();
         self.pending.clear();
+        self.observed.guest.resume();
         for container in self.observed.containers.values_mut() {
             container.launching = None;
             container.resume();
