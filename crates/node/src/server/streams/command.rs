@@ -33,7 +33,8 @@ pub async fn exec(
     }
     let target = Target::container(&tenant, &namespace, &pod, &container)?;
     if target.entry.desired.borrow().is_vm() {
-        return Err((StatusCode::BAD_REQUEST, crate::vm::NO_EXEC.into()));
+        // The API server does not pass the words of a refusal on to a WebSocket client.
+        return remote::serve(request, wanted, |_| async { Err(crate::vm::NO_EXEC.into()) });
     }
     let run = running(&target, &container)?;
     remote::serve(request, wanted, move |remote| async move {
