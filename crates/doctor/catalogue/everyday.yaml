@@ -1,4 +1,4 @@
-# Mistakes in a pod's own images, references and command. berth words these faults itself, and the
+# Everyday mistakes in images, references and configs. berth words these faults itself, and the
 # signs here are the stock node's words for them.
 
 - code: invalid-image-name
@@ -113,6 +113,23 @@
         (runtime create failed|runc create failed|container create failed|start container process|starting container process)
       without: |
         (runtime exec failed|exec failed|probe errored|probe failed)
+
+- code: cni-config-invalid
+  sees: "`incompatible CNI versions`, or `failed to load CNI config list file`"
+  cause: the first file in /etc/cni/net.d is damaged, or is for a newer specification than its plugins know
+  summary: the node's CNI config cannot be used
+  fix: "{fix|correct the first file in /etc/cni/net.d; for a version, lower its `cniVersion` or upgrade the plugins}"
+  explains: [cni-config-missing]
+  until: [sandbox-made]
+  details: *fix
+  signs:
+    - text: |
+        incompatible CNI versions; config is
+        (plugin type=|network for sandbox)...invalid version "": the version is empty
+    # An installer is often caught in the middle of writing its file.
+    - text: |
+        runtime network not ready...failed to load CNI config (list |)file
+      unless: [node-ready, pods-ready, nodes-ready]
 
 - code: cni-config-missing
   sees: "`cni plugin not initialized`, and a node that stays NotReady"

@@ -30,7 +30,8 @@ const AGENTS: [&str; 11] = [
 /// kube-proxy, and the agents that can take its place.
 const PROXIES: [&str; 6] = ["kube-proxy", "antrea", "calico", "cilium", "kube-router", "ovn"];
 
-/// For each case, the case at the end of its chain of causes, which may be itself.
+/// For each case, the case at the end of its chain of causes, which may be itself. The nodes'
+/// cases come first.
 pub fn roots(snapshot: &Snapshot, cases: &mut [Case<'_>]) -> Vec<usize> {
     let mut causes: Vec<usize> = (0..cases.len()).collect();
     let root = |causes: &[usize], mut at: usize| {
@@ -51,8 +52,7 @@ pub fn roots(snapshot: &Snapshot, cases: &mut [Case<'_>]) -> Vec<usize> {
 
 fn cause(snapshot: &Snapshot, cases: &[Case<'_>], case: &Case<'_>) -> Option<usize> {
     let of_node = |name: &str| {
-        cases
-            .iter()
+        (cases.iter().take_while(|case| case.pod().is_none()))
             .position(|it| matches!(it.subject, Subject::Node(node) if node.name_any() == name))
     };
     let stuck_on = |node: &str, is_it: &dyn Fn(&Pod, Code) -> bool| {
@@ -70,6 +70,8 @@ fn cause(snapshot: &Snapshot, cases: &[Case<'_>], case: &Case<'_>) -> Option<usi
         Subject::Node(_) => return None,
     };
     let Some(name) = pod.node() else {
+        // The survey is dear, and of no use if every node is well.
+        cases.first().filter(|first| first.pod().is_none())?;
         let (node, obstacles) = scheduling::survey(snapshot, pod).into_iter().next()?;
         let only_its_health = obstacles.iter().all(|it| matches!(it, Obstacle::Condition(_)));
         return of_node(&node.name_any()).filter(|_| only_its_health && !obstacles.is_empty());
@@ -180,7 +182,12 @@ fn count_leases(snapshot: &Snapshot, node: &str, finding: &mut Finding) {
             "give the node a wider range, or lower the kubelet's `maxPods` to fit it".into();
     }
     // Pods that are just starting or ending hold a few that their status does not show.
-    match held >= size || held * 10 < size * 9 {
+    let is_leak = held * 10 < size * 9;
+    if is_leak {
+        finding.summary = format!("the pod range {first}-{last} is used up by leaked leases");
+        finding.fix = format!("run `berth doctor --host` on {node}, which lists those to remove");
+    }
+    match held >= size || is_leak {
         true => finding.confirm(evidence),
         false => finding.evidence.push(evidence),
     }

@@ -5,6 +5,7 @@
 //! cases with a like root become one finding.
 
 mod blame;
+mod chart;
 mod events;
 mod gather;
 mod group;
@@ -110,8 +111,19 @@ impl Snapshot {
         // A pod that has failed and been replaced is history, unless the user names it.
         let is_named = |pod| matches!(scope, Scope::Pod { .. }) && scope.covers(pod);
         let pods = self.pods.iter().filter(|pod| is_named(pod) || !self.is_replaced(pod));
+        // Each of these is checked against every node, and there may be thousands that are alike.
+        let mut unscheduled = HashMap::new();
         let pods = pods.filter_map(|pod| {
-            Some(Case { subject: Subject::Pod(pod), finding: symptoms::diagnose(self, pod)? })
+            let diagnose = || symptoms::diagnose(self, pod);
+            let owner = pod.controller().filter(|it| it.kind == "ReplicaSet" || it.kind == "Job");
+            let said = pod.condition("PodScheduled").and_then(|it| it.message.as_ref());
+            let finding = match owner.zip(said).filter(|_| pod.node().is_none()) {
+                Some((owner, said)) => {
+                    unscheduled.entry((&owner.uid, said)).or_insert_with(diagnose).clone()
+                }
+                None => diagnose(),
+            };
+            Some(Case { subject: Subject::Pod(pod), finding: finding? })
         });
         let mut cases: Vec<_> = nodes.chain(pods).collect();
         let roots = blame::roots(self, &mut cases);

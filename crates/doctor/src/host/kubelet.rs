@@ -20,7 +20,7 @@ pub struct Kubelet {
     program: Option<PathBuf>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Config {
     container_runtime_endpoint: Option<String>,
@@ -35,15 +35,15 @@ impl Kubelet {
             Some(process) => process.path(&["--config"]),
             None => Some(Path::new(USUAL_CONFIG).exists().then(|| USUAL_CONFIG.into())?),
         };
-        let config: Option<Config> = match path {
-            Some(path) => {
-                super::read(path).ok().and_then(|text| serde_saphyr::from_str(&text).ok())
-            }
-            None => Some(Config::default()),
-        };
+        let drop_ins = process.and_then(|it| it.path(&["--config-dir"]));
+        let drop_ins = drop_ins.iter().flat_map(|folder| super::expand(&folder.join("*.conf")));
+        let read = |path| serde_saphyr::from_str(&super::read(path).ok()?).ok();
+        let configs: Option<Vec<Config>> = path.into_iter().chain(drop_ins).map(read).collect();
         let flag = |name| process.and_then(|it| it.flag(&[name])).map(String::from);
         let setting = |name, in_config: fn(&Config) -> Option<&str>, default: &str| {
-            flag(name).or_else(|| Some(in_config(config.as_ref()?).unwrap_or(default).into()))
+            let last =
+                |all: &Vec<Config>| all.iter().rev().find_map(in_config).unwrap_or(default).into();
+            flag(name).or_else(|| configs.as_ref().map(last))
         };
         let socket = setting(
             "--container-runtime-endpoint",

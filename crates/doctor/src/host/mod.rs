@@ -14,7 +14,11 @@ mod runtime;
 mod socket;
 mod traffic;
 
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
 use berth_cni::Folders;
+use berth_fault::Fault;
 
 use self::kubelet::Kubelet;
 use self::process::Process;
@@ -32,12 +36,13 @@ pub async fn examine() -> Examination {
     let mut exam = Examination::default();
     let processes = Process::all();
     let berth = processes.iter().find(|it| it.is_berth("node") || it.is_berth("daemon"));
+    let is_berths = berth.is_some() || traffic::has_berths_links();
     // A host that berth has taken over may keep the old node's files, and run Docker's containerd.
-    let kubelet = Kubelet::find(&processes).filter(|it| it.runs || berth.is_none());
-    let runtime = (kubelet.is_some() || berth.is_none())
+    let kubelet = Kubelet::find(&processes).filter(|it| it.runs || !is_berths);
+    let runtime = (kubelet.is_some() || !is_berths)
         .then(|| Runtime::find(&processes, kubelet.as_ref(), &mut exam))
         .flatten();
-    if berth.is_none() && runtime.is_none() {
+    if !is_berths && runtime.is_none() {
         exam.gaps.push("no kubelet, container runtime or berth node runs on this host".into());
     }
 
@@ -49,7 +54,7 @@ pub async fn examine() -> Examination {
     let folders = match (&runtime, plugins_berth) {
         (Some(runtime), _) => Some(runtime.folders(answers.as_ref())),
         (None, Some(berth)) => Some(berths_folders(berth)),
-        (None, None) => berth.is_none().then(Folders::conventional),
+        (None, None) => (!is_berths).then(Folders::conventional),
     };
     let user = plugins::User {
         is_stock: runtime.is_some(),
@@ -82,15 +87,13 @@ fn berths_folders(berth: &Process) -> Folders {
 }
 
 impl Examination {
-    fn confirm(&mut self, faults: impl IntoIterator<Item = berth_fault::Fault>) {
+    fn confirm(&mut self, faults: impl IntoIterator<Item = Fault>) {
         self.findings.extend(faults.into_iter().map(Finding::confirmed));
     }
 }
 
 /// The text of a small file, however it was saved.
-fn read(path: impl AsRef<std::path::Path>) -> std::io::Result<String> {
-    use std::io::Read;
-
+fn read(path: impl AsRef<Path>) -> std::io::Result<String> {
     const LARGEST: u64 = 4 << 20;
     let mut bytes = Vec::new();
     std::fs::File::open(path)?.take(LARGEST).read_to_end(&mut bytes)?;
@@ -100,4 +103,18 @@ fn read(path: impl AsRef<std::path::Path>) -> std::io::Result<String> {
 /// `None` if the kernel has no such setting.
 fn sysctl(path: &str) -> Option<String> {
     Some(read(format!("/proc/sys/{path}")).ok()?.trim().into())
+}
+
+/// The files that match a path with at most one `*`, in its last part.
+fn expand(pattern: &Path) -> Vec<PathBuf> {
+    let name = pattern.file_name().unwrap_or_default().to_string_lossy();
+    let (Some((start, end)), Some(folder)) = (name.split_once('*'), pattern.parent()) else {
+        return vec![pattern.into()];
+    };
+    let fits = |name: &str| name.starts_with(start) && name.ends_with(end);
+    let entries = folder.read_dir().into_iter().flatten().flatten();
+    let entries = entries.filter(|entry| fits(&entry.file_name().to_string_lossy()));
+    let mut paths: Vec<_> = entries.map(|entry| entry.path()).collect();
+    paths.sort();
+    paths
 }

@@ -1,6 +1,7 @@
 //! The host's processes, whose command lines say where the node keeps its settings.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 pub struct Process {
@@ -12,10 +13,8 @@ impl Process {
     /// Leaves out those of another network namespace, such as the nodes of a nested cluster.
     pub fn all() -> Vec<Self> {
         // Unlike the namespace's link, this is open to any user, and is one inode for each.
-        let network = |folder: &Path| {
-            use std::os::unix::fs::MetadataExt;
-            fs::metadata(folder.join("net/dev")).ok().map(|file| file.ino())
-        };
+        let network =
+            |folder: &Path| fs::metadata(folder.join("net/dev")).ok().map(|file| file.ino());
         let own = network(Path::new("/proc/self"));
         let process = |folder: PathBuf| {
             folder.file_name()?.to_str()?.parse::<u32>().ok()?;

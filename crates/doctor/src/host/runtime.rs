@@ -74,7 +74,7 @@ impl Runtime {
         let mut patterns: Vec<_> =
             imports.filter_map(|it| Some(main.with_file_name(it.as_str()?))).collect();
         patterns.extend((self.name == "crio").then(|| main.with_file_name("crio.conf.d/*")));
-        for path in patterns.iter().flat_map(|pattern| expand(pattern)) {
+        for path in patterns.iter().flat_map(|pattern| super::expand(pattern)) {
             self.configs.splice(..0, self.read_config(&path, exam));
         }
     }
@@ -146,18 +146,4 @@ impl Runtime {
 pub fn find<'a>(value: &'a Value, key: &str) -> Option<&'a Value> {
     let table = value.as_object()?;
     table.get(key).or_else(|| table.values().find_map(|inner| find(inner, key)))
-}
-
-/// The files that match a path with at most one `*`, in its last part.
-fn expand(pattern: &Path) -> Vec<PathBuf> {
-    let name = pattern.file_name().unwrap_or_default().to_string_lossy();
-    let (Some((start, end)), Some(folder)) = (name.split_once('*'), pattern.parent()) else {
-        return vec![pattern.into()];
-    };
-    let fits = |name: &str| name.starts_with(start) && name.ends_with(end);
-    let entries = folder.read_dir().into_iter().flatten().flatten();
-    let entries = entries.filter(|entry| fits(&entry.file_name().to_string_lossy()));
-    let mut paths: Vec<_> = entries.map(|entry| entry.path()).collect();
-    paths.sort();
-    paths
 }

@@ -65,6 +65,11 @@ fn routes() -> Vec<(String, Ipv4Net)> {
     super::read("/proc/net/route").unwrap_or_default().lines().filter_map(route).collect()
 }
 
+/// Those of its pods, or the uplink of a local cluster.
+pub fn has_berths_links() -> bool {
+    routes().iter().any(|(link, _)| is_berths(link))
+}
+
 fn is_berths(link: &str) -> bool {
     let tag = link.strip_prefix('b').filter(|rest| rest.len() == 14).and_then(|rest| rest.get(..8));
     tag.is_some_and(|tag| tag.bytes().all(|byte| byte.is_ascii_hexdigit()))

@@ -80,7 +80,10 @@ fn examine(args: &Args, context: &Context) -> Result<Vec<Finding>, Usage> {
         Some(path) if path != Path::new("-") => {
             File::open(path).map(BufReader::new).and_then(examine_log).map_err(unreadable(path))
         }
-        None if names_pods || !input_is_piped() || input_is_empty() => {
+        None if names_pods
+            || !input_is_piped()
+            || (pods::exist(args, context) && input_is_empty()) =>
+        {
             block_on(pods::examine(args, context))
         }
         _ => examine_log(io::stdin().lock()).map_err(unreadable(stdin)),

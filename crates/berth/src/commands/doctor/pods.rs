@@ -10,10 +10,17 @@ use tokio::io::AsyncReadExt;
 use super::{Args, warn};
 use crate::{Context, Usage, local, summary};
 
+/// Whether there is any place to look for pods.
+pub fn exist(args: &Args, context: &Context) -> bool {
+    !args.place.is_local() || has_kubeconfig() || Client::new(local::folder(context)).has_work()
+}
+
+fn has_kubeconfig() -> bool {
+    std::env::home_dir().is_some_and(|home| home.join(".kube/config").exists())
+}
+
 pub async fn examine(args: &Args, context: &Context) -> Result<Vec<Finding>, Usage> {
-    let has_kubeconfig =
-        std::env::home_dir().is_some_and(|home| home.join(".kube/config").exists());
-    let client = match has_kubeconfig && !Client::new(local::folder(context)).has_work() {
+    let client = match has_kubeconfig() && !Client::new(local::folder(context)).has_work() {
         true => args.place.connect(context).await.map(Some),
         false => args.place.client(context).await,
     };

@@ -25,7 +25,8 @@ impl Patient {
     }
 
     fn clear(&self) {
-        self.sh("kubectl delete pods --all --force --grace-period=0");
+        // A forced deletion would free its address later, in the middle of the next check.
+        self.sh("kubectl delete pods --all --grace-period=1 --timeout=120s");
     }
 
     #[track_caller]
