@@ -165,4 +165,4 @@ noise:
     (runtime core not ready|Waiting to retrieve agent configuration|Waiting to retrieve kube-proxy configuration|Sending HTTP 503 response|Sending HTTP/1.1 503 response|apiserver not ready)
     (Readiness probe failed|Startup probe failed|Still waiting on: "kubernetes"|context canceled)
     (Failed to read data from checkpoint|Failed to set rlimit on max file handles|The watchlist request ended with an error|Post-timeout activity|legacy-service-account-token-tracking)
-    (apiserver was unable to write a|apiserver received an error that is not an metav1.Status|http: Handler timeout|TLS certificates not provided)
+    (apiserver was unable to write a|apiserver received an error that is not an metav1.Status|http: Handler timeout|container factory failed|TLS certificates not provided)

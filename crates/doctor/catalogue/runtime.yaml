@@ -55,6 +55,9 @@
         (containerd|crio/crio|dockershim|cri-dockerd|criproxy|virtlet|docker).sock: connect: permission denied
         (containerd|crio/crio|cri-dockerd).sock: (connect failed: |)Permission denied
         permission denied while trying to connect to the Docker
+      # Every kubelet tries each runtime that its cAdvisor knows.
+      without: &cadvisor |
+        container factory (registration |)failed
       summary: the container runtime's socket[[ {socket}]] is closed to this user
       fix: run the client as root, or give the socket a group that this user is in (`gid` under `[grpc]` in containerd's config)
     - text: |
@@ -63,6 +66,7 @@
         make sure you are running as root and the (runtime|endpoint) has been started
         failed to connect: failed to connect: context deadline exceeded
         Cannot connect to the Docker daemon at
+      without: *cadvisor
       unless: [crictl-answered]
       suspected: true
     - text: |
