@@ -7,6 +7,7 @@
 mod archive;
 mod builtin;
 mod digest;
+mod disk;
 mod layer;
 pub mod limits;
 mod manifest;
@@ -18,6 +19,7 @@ mod store;
 
 pub use builtin::BUILTIN;
 pub use digest::Digest;
+pub use disk::{DiskCheck, peek};
 pub use pull::{Progress, PullOptions};
 pub use reference::Reference;
 pub use registry::{Keychain, Registries, tls_provider};

@@ -20,6 +20,8 @@ pub const LAYER_MEMORY_BYTES: u64 = 512 << 20;
 pub const HEADER_BYTES: usize = 1 << 20;
 /// Bytes in an archive, decompressed.
 pub const ARCHIVE_BYTES: u64 = 512 << 30;
+/// Bytes in the file of a virtual machine's disk, decompressed.
+pub const DISK_BYTES: u64 = 512 << 30;
 /// Files in an archive.
 pub const ARCHIVE_FILES: usize = 100_000;
 

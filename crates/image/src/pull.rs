@@ -14,12 +14,14 @@ use crate::layer::{Expected, PARALLEL};
 use crate::manifest::{self, Configuration, Descriptor, Document, Manifest};
 use crate::registry::{Endpoint, Session};
 use crate::store::{Naming, Work};
-use crate::{Digest, Image, Keychain, Reference, Registries, Store, limits};
+use crate::{Digest, DiskCheck, Image, Keychain, Reference, Registries, Store, limits};
 
 #[derive(Clone, Default)]
 pub struct PullOptions {
     pub keychain: Keychain,
     pub registries: Registries,
+    /// If set, a name that stands for a URL is downloaded as a disk, which must pass this.
+    pub disks: Option<DiskCheck>,
     /// Called on the pull's own task, so it must not block.
     pub progress: Option<Arc<dyn Fn(Progress) + Send + Sync>>,
 }
@@ -52,6 +54,27 @@ impl PullOptions {
             report(progress);
         }
     }
+
+    /// Tries each mirror, and then the last endpoint, whose fault tells of theirs.
+    pub(crate) async fn first_of<F: Future<Output = Result<Image, Fault>>>(
+        &self,
+        (mirrors, last): (Vec<Endpoint>, Endpoint),
+        attempt: impl Fn(Endpoint) -> F,
+    ) -> Result<Image, Fault> {
+        let mut evidence = Vec::new();
+        for mirror in mirrors {
+            let host = mirror.host.clone();
+            match attempt(mirror).await {
+                Err(fault) if fault.code != Code::StateUnusable => {
+                    let reason = format!("mirror {host}: {}", fault.summary);
+                    self.report(Progress::Retrying { reason: reason.clone() });
+                    evidence.push(reason);
+                }
+                outcome => return outcome,
+            }
+        }
+        attempt(last).await.map_err(|fault| evidence.into_iter().fold(fault, Fault::evidence))
+    }
 }
 
 impl Store {
@@ -63,20 +86,13 @@ impl Store {
         reference: &Reference,
         options: &PullOptions,
     ) -> Result<Image, Fault> {
-        let (mirrors, last) = options.registries.endpoints(reference)?;
-        let pull = Pull { store: self, tenant, reference, options };
-        let mut evidence = Vec::new();
-        for mirror in &mirrors {
-            match pull.at(mirror).await {
-                Err(fault) if fault.code != Code::StateUnusable => {
-                    let reason = format!("mirror {}: {}", mirror.host, fault.summary);
-                    options.report(Progress::Retrying { reason: reason.clone() });
-                    evidence.push(reason);
-                }
-                outcome => return outcome,
-            }
+        if let Some(check) = options.disks
+            && let Some(origin) = options.registries.disk_origin(reference)?
+        {
+            return self.download(tenant, reference, origin, options, check).await;
         }
-        pull.at(&last).await.map_err(|fault| evidence.into_iter().fold(fault, Fault::evidence))
+        let pull = Pull { store: self, tenant, reference, options };
+        options.first_of(options.registries.endpoints(reference)?, |endpoint| pull.at(endpoint)).await
     }
 }
 
@@ -89,11 +105,11 @@ struct Pull<'a> {
 
 impl Pull<'_> {
     /// Pulls from one endpoint, trying each matching credential and then none.
-    async fn at(&self, endpoint: &Endpoint) -> Result<Image, Fault> {
+    async fn at(&self, endpoint: Endpoint) -> Result<Image, Fault> {
         // Matched by the endpoint's own host: a mirror never sees another registry's password.
         let found = self.options.keychain.find(&endpoint.host, &endpoint.repository).await;
         let credentials = found.credentials.into_iter().chain(endpoint.credential.clone());
-        let mut session = Session::open(endpoint, self.reference, self.options).await?;
+        let mut session = Session::open(&endpoint, self.reference, self.options).await?;
         let mut refusal = None;
         for credential in credentials.map(Some).chain([None]) {
             session.act_as(credential);
@@ -175,9 +191,7 @@ impl Pull<'_> {
         }
 
         // When this future is dropped the channel closes, and the unpacker meets a layer cut short.
-        let (sender, mut receiver) = mpsc::channel::<Bytes>(16);
-        let chunks = stream::poll_fn(move |context| receiver.poll_recv(context));
-        let reader = SyncIoBridge::new(StreamReader::new(chunks.map(io::Result::Ok)));
+        let (sender, reader) = pipe();
         let work = work.clone();
         let unpack =
             blocking(move || work.add_layer(reader, Expected { blob: Some(layer), diff_id }));
@@ -186,6 +200,13 @@ impl Pull<'_> {
         self.options.report(Progress::Stored { layer });
         Ok(())
     }
+}
+
+/// Carries chunks from a task to a reader that blocks.
+pub(crate) fn pipe() -> (mpsc::Sender<Bytes>, impl io::Read + Send + use<>) {
+    let (sender, mut receiver) = mpsc::channel(16);
+    let chunks = stream::poll_fn(move |context| receiver.poll_recv(context));
+    (sender, SyncIoBridge::new(StreamReader::new(chunks.map(io::Result::Ok))))
 }
 
 /// Runs `job` off the async threads, which serve every other pod.

@@ -9,6 +9,7 @@ use std::str::FromStr;
 use berth_fault::{Code, Fault};
 use serde::{Deserialize, Serialize};
 
+use crate::disk::is_disk_name;
 use crate::{BUILTIN, Digest};
 
 pub(crate) const DOCKER_HUB: &str = "docker.io";
@@ -63,6 +64,11 @@ impl Reference {
     }
 
     fn parse(text: &str) -> Result<Self, String> {
+        if let Some(Ok(disk)) = text.strip_prefix("https://").filter(|rest| !rest.contains("://")).map(Self::parse)
+            && is_disk_name(&disk.registry, &disk.repository)
+        {
+            return Ok(disk);
+        }
         if text.contains("://") {
             return Err("it starts with a URL scheme".into());
         }
@@ -81,7 +87,9 @@ impl Reference {
         if !is_host(registry) {
             return Err(format!("{registry:?} is not a host with an optional port"));
         }
-        if let Some(part) = repository.split('/').find(|part| !is_path_component(part)) {
+        let is_url = is_disk_name(&canonical_host(registry), repository);
+        let is_allowed = if is_url { is_url_segment } else { is_path_component };
+        if let Some(part) = repository.split('/').find(|part| !is_allowed(part)) {
             return Err(format!("{part:?} is not lowercase letters and digits joined by . _ or -"));
         }
         if let Some(tag) = tag.filter(|tag| !is_tag(tag)) {
@@ -131,6 +139,12 @@ fn is_path_component(part: &str) -> bool {
     let is_word = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
     let is_separator = |s: &str| matches!(s, "." | "_" | "__") || s.chars().all(|c| c == '-');
     part.starts_with(is_word) && part.ends_with(is_word) && part.split(is_word).all(is_separator)
+}
+
+/// A disk's name is a URL, where capitals are common, and a port may follow Virtlet's prefix.
+fn is_url_segment(part: &str) -> bool {
+    !matches!(part, "" | "." | "..")
+        && part.chars().all(|c| c.is_ascii_alphanumeric() || "._-+~:".contains(c))
 }
 
 fn is_tag(tag: &str) -> bool {

@@ -7,6 +7,7 @@
 pub mod guest;
 pub mod images;
 pub mod registry;
+pub mod web;
 
 use std::net::Ipv4Addr;
 use std::path::PathBuf;

@@ -5,8 +5,9 @@ use std::io::{IsTerminal, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use berth_fault::{Code, Fault};
+use berth_fault::{Code, Fault, OrFault};
 use berth_image::{Image, Keychain, Listed, PullOptions, Reference, Registries, Store};
+use berth_vm::disk;
 use indicatif::{HumanBytes, HumanDuration};
 
 use crate::{Context, Usage, progress, table};
@@ -15,7 +16,7 @@ const TENANT: &str = "system";
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Download an image from its registry
+    /// Download an image from its registry, or a disk from its URL
     Pull {
         /// The image, such as nginx:1.27
         #[arg(value_name = "REF")]
@@ -23,11 +24,11 @@ pub enum Command {
         #[command(flatten)]
         target: Target,
     },
-    /// Load an archive from `docker save`, `podman save` or skopeo
+    /// Load an archive from `docker save`, `podman save` or skopeo, or a VM's disk
     Import {
-        /// A Docker or OCI archive, plain, gzip or zstd; - for standard input
+        /// A Docker or OCI archive, or a qcow2 or raw disk; plain, gzip or zstd; - for standard input
         archive: PathBuf,
-        /// Give the image this name instead of the one in the archive
+        /// Give the image this name instead of the one in the archive, or localhost/FILE for a disk
         #[arg(long, value_name = "REF")]
         name: Option<Reference>,
         #[command(flatten)]
@@ -81,8 +82,8 @@ pub async fn run(command: Command, context: &Context) -> Result<()> {
             println!("Pulled {}", describe(&reference, &image));
         }
         Command::Import { archive, name, target } => {
-            let (archive, store) = (open(&archive)?, target.store(context)?);
-            let import = tokio::task::spawn_blocking(move || store.import(archive, name.as_ref()));
+            let (file, store) = (open(&archive)?, target.store(context)?);
+            let import = tokio::task::spawn_blocking(move || import(&store, file, &archive, name));
             for (reference, image) in import.await?.map_err(blame_input)? {
                 println!("Imported {}", describe(&reference, &image));
             }
@@ -106,9 +107,36 @@ async fn pull(store: &Store, reference: &Reference, context: &Context) -> Result
     let options = PullOptions {
         keychain: Keychain::from_file(&context.docker_config())?,
         registries: Registries::load(&context.registries_file())?,
+        disks: Some(disk::check),
         progress: Some(progress::pull_bars()),
     };
     store.pull(TENANT, reference, &options).await
+}
+
+fn import(
+    store: &Store,
+    file: impl Read,
+    path: &Path,
+    name: Option<Reference>,
+) -> Result<Vec<(Reference, Image)>, Fault> {
+    let unreadable = || format!("cannot read {}", path.display());
+    let (head, file) = berth_image::peek(file).or_fault(Code::ImageCorrupt, unreadable)?;
+    if !disk::is_disk(&head) {
+        return store.import(file, name.as_ref());
+    }
+    let name = name.or_else(|| name_of_disk(path)).ok_or_else(|| {
+        Fault::new(Code::InvalidImageName, "the disk needs a name")
+            .fix("give it one with `--name`, such as `--name localhost/debian:12`")
+    })?;
+    store.import_disk(file, &name, disk::check).map(|image| vec![(name, image)])
+}
+
+/// `localhost/debian-12` for `Debian-12.qcow2.gz`.
+fn name_of_disk(path: &Path) -> Option<Reference> {
+    let file = path.file_name()?.to_str()?.to_lowercase();
+    let endings = [".gz", ".zst", ".img", ".qcow2", ".raw"];
+    let stem = endings.iter().fold(&*file, |name, end| name.strip_suffix(end).unwrap_or(name));
+    format!("localhost/{stem}").parse().ok()
 }
 
 fn open(archive: &Path) -> Result<Box<dyn Read + Send>, Usage> {
@@ -129,7 +157,7 @@ fn open(archive: &Path) -> Result<Box<dyn Read + Send>, Usage> {
 /// An archive that is damaged or has no name is unreadable input, not a failure of berth's.
 fn blame_input(fault: Fault) -> anyhow::Error {
     match fault.code {
-        Code::ImageCorrupt | Code::InvalidImageName => Usage(format!("{fault:#}")).into(),
+        Code::ImageCorrupt | Code::InvalidImageName | Code::VmDiskUnusable => Usage(format!("{fault:#}")).into(),
         _ => fault.into(),
     }
 }

@@ -41,6 +41,13 @@ pub struct Summary {
     lower_links: Vec<(OsString, OsString)>,
 }
 
+impl Summary {
+    /// For a layer that needs nothing from below.
+    pub fn of_size(size: u64) -> Self {
+        Self { size, ..Self::default() }
+    }
+}
+
 impl Record for Summary {
     const VERSION: u32 = 1;
     const DURABILITY: Durability = Durability::Durable;

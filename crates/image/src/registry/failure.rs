@@ -9,10 +9,16 @@ use reqwest::header::RETRY_AFTER;
 use reqwest::{Response, StatusCode};
 use serde::Deserialize;
 
+use super::Endpoint;
 use super::client::CERTS_D;
 use super::keychain::Credential;
-use crate::{Reference, limits};
+use crate::{Progress, PullOptions, Reference, limits};
 
+/// The wait before the first retry. Each one after it waits twice as long.
+const FIRST_WAIT: Duration = Duration::from_millis(250);
+const RETRIES: u32 = 4;
+/// A mirror gets fewer, since another endpoint is waiting.
+const MIRROR_RETRIES: u32 = 1;
 /// The longest `Retry-After` that a pull sits out. Beyond it, the pod's own back-off does better.
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
 
@@ -31,6 +37,31 @@ impl From<Fault> for Failure {
 impl Failure {
     pub fn passing(fault: Fault) -> Self {
         Self { fault, retry_after: Some(Duration::ZERO) }
+    }
+
+    /// Waits for the next try at `endpoint`, or gives the fault if there is to be none.
+    pub async fn wait_out(
+        self,
+        failures: &mut u32,
+        endpoint: &Endpoint,
+        options: &PullOptions,
+    ) -> Result<(), Fault> {
+        let retries = if endpoint.is_last { RETRIES } else { MIRROR_RETRIES };
+        let Some(least) = self.retry_after.filter(|_| *failures < retries) else {
+            return Err(self.fault);
+        };
+        options.report(Progress::Retrying { reason: Fault { fix: None, ..self.fault }.to_string() });
+        // With jitter, so that the nodes of a cluster do not all come back at once.
+        let [jitter] = berth_state::random();
+        let wait = FIRST_WAIT * 2u32.pow(*failures) + Duration::from_millis(jitter.into());
+        tokio::time::sleep(wait.max(least)).await;
+        *failures += 1;
+        Ok(())
+    }
+
+    /// `fault`, which passes if the status of `response` says so.
+    pub fn of_status(fault: Fault, response: &Response) -> Self {
+        Self { fault, retry_after: retry_after(response) }
     }
 
     /// A request to `host` got no answer, or only part of one.
@@ -70,9 +101,7 @@ impl Failure {
         credential: Option<&Credential>,
     ) -> Self {
         let (status, host) = (response.status(), response.url().authority().to_owned());
-        let asked =
-            response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
-        let wait = Duration::from_secs(asked.unwrap_or(0));
+        let retry_after = retry_after(&response);
         let path = response.url().path().to_owned();
         let evidence = format!("{path} gave {status}{}", complaint(response).await);
         let fault = match (status, credential) {
@@ -100,11 +129,16 @@ impl Failure {
             _ => Fault::new(Code::RegistryUnreachable, format!("{host} failed to serve {image}"))
                 .fix("check that the registry, and any proxy before it, is healthy"),
         };
-        let passing = status.is_server_error()
-            || [StatusCode::TOO_MANY_REQUESTS, StatusCode::REQUEST_TIMEOUT].contains(&status);
-        let retry_after = (passing && wait <= LONGEST_WAIT).then_some(wait);
         Self { fault: fault.evidence(evidence), retry_after }
     }
+}
+
+fn retry_after(response: &Response) -> Option<Duration> {
+    let (status, asked) = (response.status(), response.headers().get(RETRY_AFTER));
+    let wait = Duration::from_secs(asked.and_then(|value| value.to_str().ok()?.parse().ok()).unwrap_or(0));
+    let passing = status.is_server_error()
+        || [StatusCode::TOO_MANY_REQUESTS, StatusCode::REQUEST_TIMEOUT].contains(&status);
+    (passing && wait <= LONGEST_WAIT).then_some(wait)
 }
 
 /// Reads a response that is meant to be a small document.

@@ -4,7 +4,7 @@
 //! it came, and a node needs bounded responses, resumed downloads and mirrors under a path.
 
 mod auth;
-mod client;
+pub mod client;
 mod failure;
 mod helper;
 mod keychain;
@@ -12,6 +12,7 @@ mod session;
 mod settings;
 
 pub use self::client::tls_provider;
-pub use keychain::Keychain;
+pub use failure::Failure;
+pub use keychain::{Credential, Keychain};
 pub use session::Session;
 pub use settings::{Endpoint, Registries};

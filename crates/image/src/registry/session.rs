@@ -2,7 +2,6 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
 
 use berth_fault::Fault;
 use bytes::Bytes;
@@ -18,12 +17,6 @@ use crate::digest::corrupt;
 use crate::manifest::{self, Descriptor};
 use crate::pull::blocking;
 use crate::{Digest, Progress, PullOptions, Reference};
-
-/// The wait before the first retry. Each one after it waits twice as long.
-const FIRST_WAIT: Duration = Duration::from_millis(250);
-const RETRIES: u32 = 4;
-/// A mirror gets fewer, since another endpoint is waiting.
-const MIRROR_RETRIES: u32 = 1;
 
 pub struct Session<'a> {
     endpoint: &'a Endpoint,
@@ -90,7 +83,7 @@ impl<'a> Session<'a> {
             if done > before {
                 failures = 0;
             }
-            self.back_off(failure, &mut failures).await?;
+            failure.wait_out(&mut failures, self.endpoint, self.options).await?;
         }
     }
 
@@ -141,25 +134,9 @@ impl<'a> Session<'a> {
         loop {
             match async { read_document(self.get(path, 0).await?, self.host()).await }.await {
                 Ok(bytes) => return Ok(bytes),
-                Err(failure) => self.back_off(failure, &mut failures).await?,
+                Err(failure) => failure.wait_out(&mut failures, self.endpoint, self.options).await?,
             }
         }
-    }
-
-    /// Waits for the next try, or gives the fault if there is to be none.
-    async fn back_off(&self, failure: Failure, failures: &mut u32) -> Result<(), Fault> {
-        let retries = if self.endpoint.is_last { RETRIES } else { MIRROR_RETRIES };
-        let Some(least) = failure.retry_after.filter(|_| *failures < retries) else {
-            return Err(failure.fault);
-        };
-        let reason = Fault { fix: None, ..failure.fault }.to_string();
-        self.options.report(Progress::Retrying { reason });
-        // With jitter, so that the nodes of a cluster do not all come back at once.
-        let [jitter] = berth_state::random();
-        let wait = FIRST_WAIT * 2u32.pow(*failures) + Duration::from_millis(jitter.into());
-        tokio::time::sleep(wait.max(least)).await;
-        *failures += 1;
-        Ok(())
     }
 
     /// One successful response, from byte `offset` on, answering a challenge if one comes.

@@ -13,6 +13,7 @@ use serde::Deserialize;
 
 use super::keychain::{Credential, Login};
 use crate::Reference;
+use crate::disk::{Origin, Translation, Translations};
 use crate::reference::{DOCKER_HUB, canonical_host, split_port};
 
 /// How to reach each registry. The default is HTTPS, straight to it.
@@ -20,6 +21,7 @@ use crate::reference::{DOCKER_HUB, canonical_host, split_port};
 pub struct Registries {
     mirrors: BTreeMap<String, Mirror>,
     configs: BTreeMap<String, (Option<Credential>, Tls)>,
+    translations: Translations,
     stall_timeout: Duration,
 }
 
@@ -32,7 +34,7 @@ struct Mirror {
 /// One place to ask for one repository.
 #[derive(Clone, Debug)]
 pub struct Endpoint {
-    /// The root of the API, which usually ends in `/v2`.
+    /// The root of the API, which usually ends in `/v2`; or a disk's whole URL.
     pub url: Url,
     /// The host and port, spelt as in an image name.
     pub host: String,
@@ -58,6 +60,7 @@ pub struct Tls {
 struct Written {
     mirrors: Option<BTreeMap<String, Option<WrittenMirror>>>,
     configs: Option<BTreeMap<String, Option<WrittenConfig>>>,
+    translations: Option<Vec<Translation>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -87,8 +90,8 @@ struct WrittenAuth {
 
 impl Default for Registries {
     fn default() -> Self {
-        let stall_timeout = Duration::from_secs(30);
-        Self { mirrors: BTreeMap::new(), configs: BTreeMap::new(), stall_timeout }
+        let (mirrors, configs, translations) = Default::default();
+        Self { mirrors, configs, translations, stall_timeout: Duration::from_secs(30) }
     }
 }
 
@@ -119,7 +122,9 @@ impl Registries {
         let written: Option<Written> =
             serde_saphyr::from_str(text).map_err(|error| error.without_snippet().to_string())?;
         let written = written.unwrap_or_default();
-        let mut registries = Self::default();
+        let translations = Translations::parse(written.translations.unwrap_or_default())
+            .map_err(|why| format!("translations: {why}"))?;
+        let mut registries = Self { translations, ..Self::default() };
         for (host, mirror) in written.mirrors.unwrap_or_default() {
             let mirror = Mirror::parse(mirror.unwrap_or_default())
                 .map_err(|why| format!("mirrors.{host}: {why}"))?;
@@ -173,6 +178,32 @@ impl Registries {
             }
         };
         Ok((endpoints, Endpoint { is_last: true, ..last }))
+    }
+
+    /// Where the disk that `reference` names is, unless it names an image in a registry.
+    pub(crate) fn disk_origin(&self, reference: &Reference) -> Result<Option<Origin>, Fault> {
+        self.translations.origin(reference).map_err(|why| {
+            Fault::new(Code::InvalidImageName, format!("{reference} leads to no URL"))
+                .evidence(why)
+                .fix("correct it, or add it under `translations` in registries.yaml")
+        })
+    }
+
+    /// The same as [`Self::endpoints`] for a disk, whose path stands for the repository.
+    pub(crate) fn disk_endpoints(&self, url: &Url) -> (Vec<Endpoint>, Endpoint) {
+        let origin = self.endpoint(url, "");
+        let mut endpoints = Vec::new();
+        if let Some(mirror) = for_host(&self.mirrors, &origin.host) {
+            let path = mirror.rewrite(url.path().trim_start_matches('/'));
+            for mut root in mirror.endpoints.iter().cloned() {
+                let folder = Some(root.path()).filter(|&path| path != "/v2").unwrap_or_default();
+                root.set_path(&format!("{folder}/{path}"));
+                endpoints.push(self.endpoint(&root, ""));
+            }
+        }
+        let listed = endpoints.iter().any(|endpoint| endpoint.host == origin.host);
+        let last = endpoints.pop_if(|_| listed).unwrap_or(origin);
+        (endpoints, Endpoint { is_last: true, ..last })
     }
 
     fn endpoint(&self, url: &Url, repository: &str) -> Endpoint {

@@ -112,7 +112,7 @@ impl Work {
     }
 
     /// Has `fill` make a layer's root aside, puts it on disk, and only then gives it its name.
-    fn publish(
+    pub fn publish(
         &self,
         key: Digest,
         fill: impl FnOnce(&Path) -> Result<Summary, Fault>,

@@ -4,6 +4,7 @@
 mod archives;
 mod auth;
 mod builtin;
+mod disks;
 mod fixtures;
 mod layers;
 mod pulls;

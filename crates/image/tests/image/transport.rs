@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::net::{Ipv4Addr, TcpStream};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Barrier, Mutex};
 use std::time::Duration;
@@ -10,28 +10,12 @@ use std::time::Duration;
 use berth_fault::Code;
 use berth_image::Progress;
 use berth_rig::registry::{Options, Registry, free_address};
+use berth_rig::web::certificates;
 use berth_rig::{HOST_ADDRESS, eventually, require, run, scratch, sealed};
 use serde_json::json;
 
 use crate::fixtures::*;
 use crate::server::{Request, serve};
-
-/// A folder with `ca.crt`, and a `leaf.cert` and `leaf.key` for this host as server or client.
-fn certificates() -> PathBuf {
-    let folder = scratch();
-    require("openssl", "openssl");
-    let new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes";
-    inside(&folder, &format!("{new} -subj /CN=ca -keyout ca.key -out ca.crt"));
-    let leaf =
-        format!("-addext subjectAltName=IP:{HOST_ADDRESS} -addext basicConstraints=CA:FALSE");
-    inside(
-        &folder,
-        &format!(
-            "{new} -subj /CN=leaf -CA ca.crt -CAkey ca.key {leaf} -keyout leaf.key -out leaf.cert"
-        ),
-    );
-    folder
-}
 
 fn tls_options(certificates: &Path) -> Options {
     let file = |name| certificates.join(name).display().to_string();

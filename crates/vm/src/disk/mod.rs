@@ -24,6 +24,9 @@ pub const LARGEST: u64 = 64 << 40;
 
 const SECTOR: u64 = 512;
 
+const CONVERT: &str = "convert it with `qemu-img convert -O qcow2`";
+const UNPACK: &str = "decompress it, and serve or import the result";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Format {
@@ -69,7 +72,8 @@ pub fn check(path: &Path) -> Result<(), Fault> {
 
 /// Whether a file that starts with `head` is meant as a disk, of whatever format.
 pub fn is_disk(head: &[u8]) -> bool {
-    head.starts_with(qcow2::MAGIC) || boot::is_signed(head) || foreign_format(head).is_some()
+    let is_foreign = foreign_format(head).is_some_and(|(_, fix)| fix == CONVERT);
+    head.starts_with(qcow2::MAGIC) || boot::is_signed(head) || is_foreign
 }
 
 /// Makes an empty qcow2 file of at least `size` to go over `base`. It does not name its base: whoever
@@ -194,8 +198,6 @@ fn read_padded(file: &File, offset: u64, length: usize) -> Result<Vec<u8>, Fault
 
 /// The name of a format that would be taken for raw, and how to get out of it.
 fn foreign_format(head: &[u8]) -> Option<(&'static str, &'static str)> {
-    const CONVERT: &str = "convert it with `qemu-img convert -O qcow2`";
-    const UNPACK: &str = "decompress it, and serve or import the result";
     let formats: [(usize, &[u8], _); 9] = [
         (0, b"KDMV", ("VMDK", CONVERT)),
         (0, b"# Disk DescriptorFile", ("VMDK", CONVERT)),
