@@ -13,6 +13,8 @@ from pathlib import Path
 from kube import Object
 
 NODES = ("stock", "berth")
+VM_SLOWER_PERCENT = 10
+VM_ADDED_MIB = 5
 
 
 @dataclass(frozen=True)
@@ -77,10 +79,35 @@ def row(measure: Measure, results: dict[str, Object]) -> list[str]:
     ]
 
 
-def table(results: dict[str, Object]) -> str:
+def node_rows(results: dict[str, Object]) -> list[list[str]]:
+    heading = ["Measure", "Stock node", "berth", "Ratio", "Target"]
+    return [heading, *(row(measure, results) for measure in MEASURES)]
+
+
+def vm_rows(vm: Object) -> list[list[str]]:
+    bare, pod, added = vm["bare"]["p50_ms"], vm["pod"]["p50_ms"], vm["added_mib"]
+    slower = 100 * (pod / bare - 1)
+
+    def verdict(value: float, limit: int, unit: str) -> str:
+        return f"under {limit}{unit}, {'met' if value < limit else 'missed'}"
+
+    return [
+        [f"A VM, {'on KVM' if vm['kvm'] else 'emulated'}", "Bare QEMU", "berth", "Added", "Target"],
+        [
+            f"Create to first HTTP answer, median of {vm['pod']['n']}",
+            *(f"{bare:g} ms", f"{pod:g} ms", f"{slower:+.1f}%"),
+            verdict(slower, VM_SLOWER_PERCENT, "%"),
+        ],
+        [
+            f"Node memory (PSS) for each of {vm['held']}",
+            *("-", "-", f"{added:g} MiB"),
+            verdict(added, VM_ADDED_MIB, " MiB"),
+        ],
+    ]
+
+
+def table(rows: list[list[str]]) -> str:
     """Markdown that also lines up in a terminal."""
-    rows = [["Measure", "Stock node", "berth", "Ratio", "Target"]]
-    rows += [row(measure, results) for measure in MEASURES]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, cells, widths))} |" for cells in rows)
@@ -107,13 +134,17 @@ def main() -> None:
         if (file := options.folder / f"{node}.json").exists():
             results[node] = json.loads(file.read_text())
             results[node]["versions"]["program"] = file.with_suffix(".version").read_text().strip()
-            if (network := file.with_suffix(".network")).exists():
-                results[node]["network"] = json.loads(network.read_text())
+            for part in ("network", "vm"):
+                if (more := file.with_suffix(f".{part}")).exists():
+                    results[node][part] = json.loads(more.read_text())
     date = datetime.now().astimezone().isoformat(timespec="seconds")
     joined = {"date": date, "machine": machine(), **results}
     options.output.write_text(json.dumps(joined, indent=1) + "\n")
 
-    print(f"\n{table(results)}\n\nMachine: {machine()}")
+    print(f"\n{table(node_rows(results))}\n")
+    if vm := results.get("berth", {}).get("vm"):
+        print(f"{table(vm_rows(vm))}\n")
+    print(f"Machine: {machine()}")
     for node, result in results.items():
         line = "{program}; kubelet {kubelet}, {runtime}, API server {api_server}"
         print(f"{node}: {line.format(**result['versions'])}")

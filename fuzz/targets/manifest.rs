@@ -2,11 +2,11 @@
 
 #![no_main]
 
+use berth_manifest::{arktos, objects, parse};
+
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let documents = berth_manifest::parse("fuzz", input);
-    if let Err(errors) =
-        documents.and_then(|documents| berth_manifest::objects(&documents, "default"))
-    {
+    let plain = parse("fuzz", input).and_then(arktos::convert);
+    if let Err(errors) = plain.and_then(|plain| objects(&plain.documents, "default")) {
         assert!(!errors.to_string().is_empty());
     }
 });

@@ -6,8 +6,8 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::commands::{
-    apply, check, cluster, controller, doctor, exec, get, image, ingress, logs, node, probe, run,
-    vm,
+    apply, check, cluster, controller, convert, doctor, exec, get, image, ingress, logs, node,
+    probe, run, vm,
 };
 use crate::{Context, block_on, local};
 
@@ -37,6 +37,8 @@ enum Command {
     Apply(apply::Args),
     /// Delete the objects in manifest files
     Delete(apply::DeleteArgs),
+    /// Print manifests with Arktos's virtual machines as plain pods
+    Convert(apply::Files),
     /// List pods, Services or nodes
     Get(get::Args),
     /// Print a container's log
@@ -87,6 +89,7 @@ impl Cli {
             Command::Run(args) => return block_on(run::run(args, &context)),
             Command::Apply(args) => block_on(apply::apply(args, &context))?,
             Command::Delete(args) => return block_on(apply::delete(args, &context)),
+            Command::Convert(files) => convert::run(&files)?,
             Command::Get(args) => block_on(get::run(args, &context))?,
             Command::Logs(args) => block_on(logs::run(args, &context))?,
             Command::Exec(args) => return block_on(exec::run(args, &context)),
@@ -130,6 +133,7 @@ impl Command {
             Self::Controller(_)
             | Self::Ingress(_)
             | Self::Doctor(_)
+            | Self::Convert(_)
             | Self::Manifests
             | Self::Completions { .. }
             | Self::Probe(_)

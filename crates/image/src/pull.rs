@@ -92,7 +92,9 @@ impl Store {
             return self.download(tenant, reference, origin, options, check).await;
         }
         let pull = Pull { store: self, tenant, reference, options };
-        options.first_of(options.registries.endpoints(reference)?, |endpoint| pull.at(endpoint)).await
+        options
+            .first_of(options.registries.endpoints(reference)?, |endpoint| pull.at(endpoint))
+            .await
     }
 }
 

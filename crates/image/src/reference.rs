@@ -64,7 +64,8 @@ impl Reference {
     }
 
     fn parse(text: &str) -> Result<Self, String> {
-        if let Some(Ok(disk)) = text.strip_prefix("https://").filter(|rest| !rest.contains("://")).map(Self::parse)
+        if let Some(Ok(disk)) =
+            text.strip_prefix("https://").filter(|rest| !rest.contains("://")).map(Self::parse)
             && is_disk_name(&disk.registry, &disk.repository)
         {
             return Ok(disk);

@@ -49,25 +49,52 @@ pub struct Document {
     pub value: Value,
     pub origin: Origin,
     tree: Node,
+    /// A field of `value` that conversion made, and the field of `tree` that it came from.
+    renamed: Option<(FieldPath, FieldPath)>,
 }
 
 impl Document {
     /// `tree` must be a mapping.
     pub(crate) fn new(tree: &Node, file: &Origin) -> Self {
-        Self { value: tree.to_value(), origin: file.on_line(tree.line), tree: tree.clone() }
+        Self {
+            value: tree.to_value(),
+            origin: file.on_line(tree.line),
+            tree: tree.clone(),
+            renamed: None,
+        }
+    }
+
+    pub(crate) fn rewritten(self, value: Value, renamed: Option<(FieldPath, FieldPath)>) -> Self {
+        Self { value, renamed, ..self }
+    }
+
+    /// Whether it is a Pod that was written with Arktos's `virtualMachine`.
+    pub fn is_converted_pod(&self) -> bool {
+        self.renamed.is_some() && self.value["kind"] == "Pod"
+    }
+
+    fn as_written(&self, field: &FieldPath) -> FieldPath {
+        let moved = self.renamed.as_ref().and_then(|(made, written)| field.moved(made, written));
+        moved.unwrap_or_else(|| field.clone())
     }
 
     /// Where `field` is written or, if it is absent, the nearest thing that encloses it.
     pub fn locate(&self, field: &FieldPath) -> Origin {
+        let field = self.as_written(field);
         self.origin.on_line(self.tree.descend(field.steps()).last().unwrap_or(&self.tree).line)
     }
 
     /// An error about `field`, at its line.
     pub fn error(&self, field: FieldPath, message: impl Into<String>) -> Error {
-        Error { origin: self.locate(&field), field, message: message.into() }
+        Error {
+            origin: self.locate(&field),
+            field: self.as_written(&field),
+            message: message.into(),
+        }
     }
 
     pub(crate) fn has(&self, field: &FieldPath) -> bool {
+        let field = self.as_written(field);
         self.tree.descend(field.steps()).count() == field.steps().len()
     }
 

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use crate::{Document, Error, Errors, Origin, limits, syntax};
 
 const STDIN: &str = "-";
+const ONE_DOCUMENT: &str = "expected one document; remove the `---`";
 const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
 
 /// Reads every object in `inputs`: files, folders, and `-` for standard input.
@@ -41,10 +42,22 @@ pub fn parse_settings(name: &str, bytes: &[u8]) -> Result<Option<Document>, Erro
         [] => Ok(None),
         [tree] if tree.is_mapping() => Ok(Some(Document::new(tree, &file))),
         [tree] => Err(Error::at(file.on_line(tree.line), "expected lines of `key: value`")),
-        [_, second, ..] => {
-            Err(Error::at(file.on_line(second.line), "expected one document; remove the `---`"))
-        }
+        [_, second, ..] => Err(Error::at(file.on_line(second.line), ONE_DOCUMENT)),
     }
+}
+
+/// Reads one YAML value of any type, which errors will call `name`. Nothing at all is null.
+pub fn parse_value(name: &str, bytes: &[u8]) -> Result<serde_json::Value, Error> {
+    let file = Origin::file(name);
+    match &trees(&file, bytes)?[..] {
+        [_, second, ..] => Err(Error::at(file.on_line(second.line), ONE_DOCUMENT)),
+        trees => Ok(trees.first().map(syntax::Node::to_value).unwrap_or_default()),
+    }
+}
+
+/// A text file, however it was saved, with no byte-order mark and with LF. `None` if it is not text.
+pub fn text(bytes: &[u8]) -> Option<String> {
+    syntax::decode(bytes).ok()
 }
 
 /// The documents in `bytes` that are not empty.

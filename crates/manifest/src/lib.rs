@@ -5,6 +5,8 @@
 //! defaulted and validated. Either returns everything or only [`Errors`], so that nothing is ever
 //! half applied.
 
+pub mod arktos;
+pub mod cloud_init;
 mod defaults;
 mod document;
 mod error;
@@ -27,7 +29,7 @@ pub mod vm;
 pub use defaults::NAMESPACE_NAME_LABEL;
 pub use document::{Document, Located, Origin};
 pub use error::{Error, Errors};
-pub use input::{parse, parse_settings, read, read_settings};
+pub use input::{parse, parse_settings, parse_value, read, read_settings, text};
 pub use intake::objects;
 pub use kind::Kind;
 pub use marks::{Label, Taint};

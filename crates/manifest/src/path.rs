@@ -49,6 +49,11 @@ impl FieldPath {
         self.0.starts_with(&other.0)
     }
 
+    /// The same place under `to`, if this is within `from`.
+    pub(crate) fn moved(&self, from: &Self, to: &Self) -> Option<Self> {
+        Some(Self([&to.0, self.0.strip_prefix(&from.0[..])?].concat()))
+    }
+
     fn then(&self, step: Step) -> Self {
         Self(self.0.iter().cloned().chain([step]).collect())
     }

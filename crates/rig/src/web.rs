@@ -43,7 +43,9 @@ impl Https {
             .stderr(Stdio::null())
             .spawn()
             .expect("openssl starts");
-        eventually("the server to listen", || TcpStream::connect(address).map_err(|e| e.to_string()));
+        eventually("the server to listen", || {
+            TcpStream::connect(address).map_err(|e| e.to_string())
+        });
         let authority = certificates.join("ca.crt");
         let trust = format!("configs: {{'{address}': {{tls: {{ca_file: {authority:?}}}}}}}\n");
         Self { address, trust, process }

@@ -3,8 +3,11 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use berth_manifest::arktos::{self, Converted, KeyPair};
 use berth_manifest::{FieldPath, Located, Object, ObjectKey};
 use berth_node::source::files::Outcome;
+use k8s_openapi::api::core::v1::Secret;
+use kube::{Api, Client};
 
 use crate::local::{self, Daemon};
 use crate::remote::{self, Place};
@@ -39,9 +42,14 @@ pub struct DeleteArgs {
 }
 
 impl Files {
+    /// The documents, with Arktos's made plain.
+    pub fn read(&self) -> anyhow::Result<Converted> {
+        Ok(arktos::convert(berth_manifest::read(&self.paths)?)?)
+    }
+
     /// The objects, once it is known that this machine can run all of them.
     pub fn runnable(&self, namespace: &str) -> anyhow::Result<Vec<Object>> {
-        let documents = berth_manifest::read(&self.paths)?;
+        let Converted { documents, warnings, key_pairs } = self.read()?;
         let objects = berth_manifest::objects(&documents, namespace)?;
         for Located { value, origin } in &objects {
             let (prefix, metadata, spec) = match value {
@@ -65,8 +73,30 @@ impl Files {
                 .into());
             }
         }
+        warnings.iter().chain(key_pairs.iter().map(|pair| &pair.warning)).for_each(warn);
         Ok(objects.into_iter().map(|located| located.value).collect())
     }
+}
+
+pub fn warn(warning: &berth_manifest::Error) {
+    eprintln!("warning: {warning}");
+}
+
+/// Only a cluster that says so lacks the Secret: the user may have no right to ask.
+async fn is_missing(client: &Client, pair: &KeyPair) -> bool {
+    let namespace = pair.namespace.as_deref().unwrap_or(client.default_namespace());
+    let secrets = Api::<Secret>::namespaced(client.clone(), namespace);
+    matches!(secrets.get_metadata_opt(&pair.name).await, Ok(None))
+}
+
+async fn apply_there(client: &Client, converted: Converted) -> anyhow::Result<()> {
+    converted.warnings.iter().for_each(warn);
+    for pair in &converted.key_pairs {
+        if is_missing(client, pair).await {
+            warn(&pair.warning);
+        }
+    }
+    remote::apply(client, &converted.documents).await
 }
 
 fn print_outcomes(outcomes: &[(ObjectKey, Outcome)]) {
@@ -83,7 +113,7 @@ fn print_outcomes(outcomes: &[(ObjectKey, Outcome)]) {
 
 pub async fn apply(args: Args, context: &Context) -> anyhow::Result<()> {
     match args.place.client(context).await? {
-        Some(client) => remote::apply(&client, &berth_manifest::read(&args.files.paths)?).await,
+        Some(client) => apply_there(&client, args.files.read()?).await,
         None => apply_here(args.files.runnable(args.place.local_namespace())?, context).await,
     }
 }
@@ -99,7 +129,7 @@ pub async fn apply_here(objects: Vec<Object>, context: &Context) -> anyhow::Resu
 
 pub async fn delete(args: DeleteArgs, context: &Context) -> anyhow::Result<ExitCode> {
     let Args { files, place } = args.objects;
-    let documents = berth_manifest::read(&files.paths)?;
+    let documents = files.read()?.documents;
     let all_found = match place.client(context).await? {
         Some(client) => remote::delete(&client, &documents, args.grace_period).await?,
         None => {

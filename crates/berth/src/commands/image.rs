@@ -157,7 +157,9 @@ fn open(archive: &Path) -> Result<Box<dyn Read + Send>, Usage> {
 /// An archive that is damaged or has no name is unreadable input, not a failure of berth's.
 fn blame_input(fault: Fault) -> anyhow::Error {
     match fault.code {
-        Code::ImageCorrupt | Code::InvalidImageName | Code::VmDiskUnusable => Usage(format!("{fault:#}")).into(),
+        Code::ImageCorrupt | Code::InvalidImageName | Code::VmDiskUnusable => {
+            Usage(format!("{fault:#}")).into()
+        }
         _ => fault.into(),
     }
 }

@@ -4,6 +4,7 @@ pub mod apply;
 pub mod check;
 pub mod cluster;
 pub mod controller;
+pub mod convert;
 pub mod doctor;
 pub mod exec;
 pub mod get;

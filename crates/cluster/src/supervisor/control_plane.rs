@@ -100,8 +100,24 @@ impl Supervisor<'_> {
         Ok(command)
     }
 
-    pub(super) fn api_server(&self) -> Result<Command, Fault> {
+    /// Whether the API server has MutatingAdmissionPolicy v1beta1. One that lacks it, and is asked
+    /// for it, admits nothing at all.
+    pub(super) fn has_mutating_policies(&self) -> bool {
+        let said =
+            Command::new(self.spec.programs.folder().join(API_SERVER)).arg("--version").output();
+        let said = String::from_utf8(said.map(|said| said.stdout).unwrap_or_default());
+        let minor = said.ok().and_then(|text| text.split('.').nth(1)?.parse().ok());
+        minor.is_some_and(|minor: u32| (34..=36).contains(&minor))
+    }
+
+    pub(super) fn api_server(&self, mutates: bool) -> Result<Command, Fault> {
         let mut command = self.program(API_SERVER)?;
+        if mutates {
+            command.args([
+                "--feature-gates=MutatingAdmissionPolicy=true",
+                "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
+            ]);
+        }
         command.args([
             &format!("--bind-address={}", self.lan.address()),
             &format!("--advertise-address={}", self.lan.address()),

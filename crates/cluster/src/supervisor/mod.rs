@@ -133,8 +133,9 @@ impl<'a> Supervisor<'a> {
         phase("Starting etcd and the API server");
         self.issue_control_plane_credentials()?;
         self.start_program(&mut services, ETCD, self.etcd()?)?;
+        let mutates = self.has_mutating_policies();
         services.wait_for(ETCD, "listen", || self.is_listening(ETCD_ADDRESS)).await?;
-        self.start_program(&mut services, API_SERVER, self.api_server()?)?;
+        self.start_program(&mut services, API_SERVER, self.api_server(mutates)?)?;
 
         let nodes = self.spec.nodes.iter().map(|node| self.prepare_node(node));
         let mut nodes = futures::future::try_join_all(nodes).await?;
@@ -152,7 +153,10 @@ impl<'a> Supervisor<'a> {
         self.start_program(&mut services, SCHEDULER, self.scheduler()?)?;
         let (lan, service_range) = (self.lan.clone(), self.spec.service_range);
         tokio::spawn(routes::follow(api.client(), lan, service_range, applied));
-        let manifests = format!("{}---\n{}", crate::MANIFESTS, dns_service(service_range));
+        let mut manifests = format!("{}---\n{}", crate::MANIFESTS, dns_service(service_range));
+        if mutates {
+            manifests += concat!("---\n", include_str!("vm_sources.yaml"));
+        }
         services.wait_for(API_SERVER, "accept berth's objects", || api.apply(&manifests)).await?;
         for node in &mut nodes {
             self.start_node(&mut services, &api, node).await?;

@@ -30,7 +30,9 @@ impl Store {
     ) -> Result<Image, Fault> {
         let stored = self.find(tenant, reference)?;
         let pinned = origin.digest.map(|digest| reference.at(digest).to_string());
-        if let Some(image) = stored.clone().filter(|image| pinned.is_some() && image.repo_digest == pinned) {
+        if let Some(image) =
+            stored.clone().filter(|image| pinned.is_some() && image.repo_digest == pinned)
+        {
             return Ok(image);
         }
         let (stored, digest) = (stored.filter(|_| pinned.is_none()), origin.digest);
@@ -93,13 +95,18 @@ impl Download<'_> {
             staged.verify(digest, check)?;
             staged.publish(&work, reference, tenant, labels)
         });
-        let image = image.await.map_err(|fault| fault.evidence(format!("from {}", self.shown())))?;
+        let image =
+            image.await.map_err(|fault| fault.evidence(format!("from {}", self.shown())))?;
         self.options.report(Progress::Stored { layer: self.id() });
         Ok(image)
     }
 
     /// Sends the file down `chunks`. It ends early, and well, if the receiver hangs up.
-    async fn receive(&self, mut response: Response, chunks: mpsc::Sender<Bytes>) -> Result<(), Fault> {
+    async fn receive(
+        &self,
+        mut response: Response,
+        chunks: mpsc::Sender<Bytes>,
+    ) -> Result<(), Fault> {
         let (version, total) = (version(&response), response.content_length().unwrap_or(0));
         if total > limits::DISK_BYTES {
             return Err(too_large());
@@ -141,7 +148,9 @@ impl Download<'_> {
         loop {
             let request = self.client.get(self.endpoint.url.clone());
             let request = match &self.endpoint.credential {
-                Some(Credential::Password { user, password }) => request.basic_auth(user, Some(password)),
+                Some(Credential::Password { user, password }) => {
+                    request.basic_auth(user, Some(password))
+                }
                 Some(Credential::AccessToken(token)) => request.bearer_auth(token),
                 _ => request,
             };
@@ -158,7 +167,8 @@ impl Download<'_> {
 
     fn objection(&self, response: &Response) -> Option<Failure> {
         let status = response.status();
-        let is_downgraded = (self.endpoint.url.scheme(), response.url().scheme()) == ("https", "http");
+        let is_downgraded =
+            (self.endpoint.url.scheme(), response.url().scheme()) == ("https", "http");
         let (evidence, fix) = match status.as_u16() {
             200 | 206 | 304 if is_downgraded && self.digest.is_none() => (
                 "it redirects to plain HTTP".into(),
@@ -166,7 +176,9 @@ impl Download<'_> {
             ),
             200 | 206 | 304 => return None,
             401 | 403 => (status.to_string(), "put a login under `configs` in registries.yaml"),
-            404 | 410 => (status.to_string(), "check the name: it is the disk's URL, less https://"),
+            404 | 410 => {
+                (status.to_string(), "check the name: it is the disk's URL, less https://")
+            }
             _ => (status.to_string(), "check that the server, and any proxy before it, is healthy"),
         };
         Some(Failure::of_status(self.fault().evidence(evidence).fix(fix), response))

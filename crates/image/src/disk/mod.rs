@@ -87,7 +87,9 @@ impl Staged {
             Some(expected) if expected != self.digest => {
                 Err(Fault::new(Code::VmDiskUnusable, "the disk does not match its digest")
                     .evidence(format!("expected {expected}, got {}", self.digest))
-                    .fix("compare the digest with its publisher's: the file may have been replaced"))
+                    .fix(
+                        "compare the digest with its publisher's: the file may have been replaced",
+                    ))
             }
             _ => check(&self.path),
         }

@@ -76,7 +76,9 @@ impl Translations {
             Some(alias) => alias,
             None if !is_disk_name(registry, repository) => return Ok(None),
             None if !name.contains('/') => {
-                return Err(format!("{name:?} is not a host with a path, and no alias has that name"));
+                return Err(format!(
+                    "{name:?} is not a host with a path, and no alias has that name"
+                ));
             }
             None => (format!("https://{name}"), None),
         };
@@ -114,7 +116,10 @@ mod tests {
         for (name, url) in [
             ("virtlet.cloud/d.test/disk:tag", "https://d.test/disk"),
             ("virtlet.cloud/d.test:8443/a/Disk", "https://d.test:8443/a/Disk"),
-            ("d.test/0.5.1/cirros-0.5.1-x86_64-disk.img", "https://d.test/0.5.1/cirros-0.5.1-x86_64-disk.img"),
+            (
+                "d.test/0.5.1/cirros-0.5.1-x86_64-disk.img",
+                "https://d.test/0.5.1/cirros-0.5.1-x86_64-disk.img",
+            ),
             ("https://d.test:8443/Fedora-41.raw.zst", "https://d.test:8443/Fedora-41.raw.zst"),
             ("virtlet.cloud/cirros/0.6", "https://a.test/0.6/Cirros-0.6.img?x"),
             ("cirros/0.1:v1", "http://b.test/first"),

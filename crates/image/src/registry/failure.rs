@@ -50,7 +50,8 @@ impl Failure {
         let Some(least) = self.retry_after.filter(|_| *failures < retries) else {
             return Err(self.fault);
         };
-        options.report(Progress::Retrying { reason: Fault { fix: None, ..self.fault }.to_string() });
+        options
+            .report(Progress::Retrying { reason: Fault { fix: None, ..self.fault }.to_string() });
         // With jitter, so that the nodes of a cluster do not all come back at once.
         let [jitter] = berth_state::random();
         let wait = FIRST_WAIT * 2u32.pow(*failures) + Duration::from_millis(jitter.into());
@@ -135,7 +136,8 @@ impl Failure {
 
 fn retry_after(response: &Response) -> Option<Duration> {
     let (status, asked) = (response.status(), response.headers().get(RETRY_AFTER));
-    let wait = Duration::from_secs(asked.and_then(|value| value.to_str().ok()?.parse().ok()).unwrap_or(0));
+    let wait =
+        Duration::from_secs(asked.and_then(|value| value.to_str().ok()?.parse().ok()).unwrap_or(0));
     let passing = status.is_server_error()
         || [StatusCode::TOO_MANY_REQUESTS, StatusCode::REQUEST_TIMEOUT].contains(&status);
     (passing && wait <= LONGEST_WAIT).then_some(wait)

@@ -134,7 +134,9 @@ impl<'a> Session<'a> {
         loop {
             match async { read_document(self.get(path, 0).await?, self.host()).await }.await {
                 Ok(bytes) => return Ok(bytes),
-                Err(failure) => failure.wait_out(&mut failures, self.endpoint, self.options).await?,
+                Err(failure) => {
+                    failure.wait_out(&mut failures, self.endpoint, self.options).await?
+                }
             }
         }
     }

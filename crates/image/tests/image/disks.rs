@@ -69,7 +69,9 @@ fn mirrors_come_first_and_each_failure_is_told() {
         let mirror = serve(|request| {
             let login = request.headers.get("authorization").cloned().unwrap_or_default();
             match (&*request.line, &*login) {
-                ("GET /cache/new/a.qcow2", "Basic bWU6c2VjcmV0") => request.respond("200 OK", "disk"),
+                ("GET /cache/new/a.qcow2", "Basic bWU6c2VjcmV0") => {
+                    request.respond("200 OK", "disk")
+                }
                 _ => request.respond("404 Not Found", ""),
             }
         });
@@ -80,7 +82,8 @@ fn mirrors_come_first_and_each_failure_is_told() {
             translations: [{{regexp: 'os/(.)', url: 'http://{origin}/old/$1.qcow2?token=hunter2'}}]"
         ));
         assert_eq!(text(node.pull("os/a")), "disk");
-        let words = format!("http://{origin}/old/b.qcow2. Evidence: 403 Forbidden; mirror {mirror}");
+        let words =
+            format!("http://{origin}/old/b.qcow2. Evidence: 403 Forbidden; mirror {mirror}");
         assert_fault(node.pull("os/b"), Code::VmDiskUnreachable, &words);
     });
 }
@@ -120,7 +123,10 @@ fn a_download_resumes_and_is_repeated_only_for_a_changed_file() {
 fn an_imported_disk_is_sparse_and_lasts_as_long_as_its_lease() {
     sealed(|| {
         let (folder, node, name) = (scratch(), Node::new(), name("localhost/os"));
-        inside(&folder, "echo disk >a; truncate -s 8M a; gzip -k a; zstd -q a; head -c 99 a.gz >cut");
+        inside(
+            &folder,
+            "echo disk >a; truncate -s 8M a; gzip -k a; zstd -q a; head -c 99 a.gz >cut",
+        );
         let import = |file| {
             let (head, file) = berth_image::peek(File::open(folder.join(file)).unwrap()).unwrap();
             node.store.import_disk(file, &name, check).inspect(|_| assert_eq!(&head[..4], b"disk"))

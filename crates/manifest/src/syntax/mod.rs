@@ -10,6 +10,7 @@ mod text;
 mod yaml;
 
 pub(crate) use node::Node;
+pub(crate) use text::decode;
 
 use crate::FieldPath;
 

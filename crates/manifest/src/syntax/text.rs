@@ -2,7 +2,7 @@
 
 use super::SyntaxError;
 
-pub(super) fn decode(bytes: &[u8]) -> Result<String, SyntaxError> {
+pub(crate) fn decode(bytes: &[u8]) -> Result<String, SyntaxError> {
     let text = match bytes {
         [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => utf16(bytes, u16::from_le_bytes)?,
         [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => utf16(bytes, u16::from_be_bytes)?,

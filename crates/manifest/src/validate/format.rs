@@ -27,7 +27,7 @@ pub(super) const SERVICE_NAME: Format = Format {
     description: "at most 63 of a-z, 0-9 and '-', from a letter to a letter or digit",
 };
 
-pub(super) const DNS_SUBDOMAIN: Format = Format {
+pub(crate) const DNS_SUBDOMAIN: Format = Format {
     test: |text| text.len() <= 253 && text.split('.').all(is_dns_word),
     description: "at most 253 of a-z, 0-9, '-' and '.', with a letter or digit at each end and \
         beside each '.'",

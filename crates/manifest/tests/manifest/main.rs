@@ -1,5 +1,6 @@
 //! The reader, through its public interface.
 
+mod arktos;
 mod defaults;
 mod files;
 mod quantity;

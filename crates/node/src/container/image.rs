@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Instant;
 
 use berth_fault::{Code, Fault, OrFault};
-use berth_image::{Image, Keychain, Progress, PullOptions, Reference, Registries, Store};
+use berth_image::{DiskCheck, Image, Keychain, Progress, PullOptions, Reference, Registries, Store};
 use berth_network::Namespace;
 
 use crate::ailments::RECHECK;
@@ -153,7 +153,8 @@ async fn pull(
         }
     };
     let registries = Registries::load(&images.registries)?;
-    let options = PullOptions { keychain, registries, progress: Some(Arc::new(progress)) };
+    let disks = pod.desired.is_vm().then_some(berth_vm::disk::check as DiskCheck);
+    let options = PullOptions { keychain, registries, disks, progress: Some(Arc::new(progress)) };
     let pulled = images.pull(pod.key.tenant.clone(), reference, options).await;
     pulled.map_err(|fault| absent.into_iter().fold(fault, Fault::evidence))
 }

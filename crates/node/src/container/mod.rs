@@ -4,7 +4,7 @@ mod action;
 mod apparmor;
 mod autopsy;
 pub mod downward;
-mod environment;
+pub mod environment;
 mod health;
 pub mod image;
 mod image_files;

@@ -117,6 +117,7 @@ fn references(pod: &Desired) -> Vec<(DataKind, &str)> {
     }
     let maps = maps.into_iter().map(|name| (DataKind::ConfigMap, name.as_str()));
     maps.chain(secrets.into_iter().map(|name| (DataKind::Secret, name.as_str())))
+        .chain(crate::vm::cloud_init::references(&pod.pod))
         .filter(|(_, name)| !name.is_empty())
         .collect()
 }

@@ -11,7 +11,7 @@ pub struct BootDisk {
     pub base: Base,
 }
 
-/// The disk of a containerDisk, leased until the pod's sandbox is removed.
+/// From a URL, a containerDisk or an import, and leased until the pod's sandbox is removed.
 pub async fn obtain(
     pod: &PodContext,
     member: &Member,

@@ -4,7 +4,7 @@
 //! container's. What differs is what is prepared (`disks`, `jail`), and that something must `tend`
 //! the machine while it runs.
 
-mod cloud_init;
+pub mod cloud_init;
 mod disks;
 pub mod guest;
 mod image;

@@ -111,7 +111,7 @@ pub fn ignored(pod: &Desired) -> impl Iterator<Item = &String> {
         [CPU_COUNT, CPU_MODEL, DISK_DRIVER, ROOT_SIZE, UUID].contains(&key)
             // The network is always set up by DHCP.
             || key == "VirtletForceDHCPNetworkConfig"
-            || ["VirtletSSHKey", "VirtletCloudInit"].iter().any(|seed| key.starts_with(seed))
+            || berth_manifest::cloud_init::ALL.contains(&key)
     };
     let keys = pod.pod.metadata.annotations.iter().flat_map(|all| all.keys());
     keys.filter(move |key| key.starts_with("Virtlet") && !is_read(key))

@@ -48,11 +48,5 @@ fn in_container(container: &Container) -> Option<Unsupported> {
         (post_start.is_some_and(|it| it.exec.is_some()), "lifecycle.postStart.exec", NO_EXEC),
         (pre_stop.is_some_and(|it| it.exec.is_some()), "lifecycle.preStop.exec", NO_EXEC),
     ])
-    .or_else(|| {
-        within("volumeMounts", container.volume_mounts.as_ref(), |mount| {
-            let mut paths = mount.sub_path.iter().chain(&mount.sub_path_expr);
-            first([(paths.any(|path| !path.is_empty()), "subPath", "a whole volume is one disk")])
-        })
-    })
     .or_else(|| support::in_container(&Container { volume_devices: None, ..container.clone() }))
 }

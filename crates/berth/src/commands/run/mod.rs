@@ -8,7 +8,7 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use berth_image::{Keychain, PullOptions, Reference, Registries};
+use berth_image::{DiskCheck, Keychain, PullOptions, Reference, Registries};
 use berth_manifest::{Object, ObjectKey};
 use berth_node::TenantName;
 use berth_node::source::files::{Outcome, is_among};
@@ -118,8 +118,8 @@ async fn follow(
 async fn fetch_images(pods: &[Pod], context: &Context) -> anyhow::Result<()> {
     let (store, tenant) = (context.images()?, TenantName::system());
     let mut seen = std::collections::HashSet::new();
-    for spec in pods.iter().filter(|pod| !berth_manifest::vm::is_vm(pod)).flat_map(|pod| &pod.spec)
-    {
+    for (pod, spec) in pods.iter().flat_map(|pod| Some(pod).zip(pod.spec.as_ref())) {
+        let disks = berth_manifest::vm::is_vm(pod).then_some(berth_vm::disk::check as DiskCheck);
         for container in spec.init_containers.iter().flatten().chain(&spec.containers) {
             let reference =
                 container.image.as_deref().and_then(|image| image.parse::<Reference>().ok());
@@ -138,8 +138,8 @@ async fn fetch_images(pods: &[Pod], context: &Context) -> anyhow::Result<()> {
                 let keychain = Keychain::from_file(&context.docker_config())?;
                 let registries = Registries::load(&context.registries_file())?;
                 eprintln!("Pulling {reference}");
-                let options =
-                    PullOptions { keychain, registries, progress: Some(progress::pull_bars()) };
+                let progress = Some(progress::pull_bars());
+                let options = PullOptions { keychain, registries, disks, progress };
                 store.pull(tenant.as_str(), &reference, &options).await?;
             }
         }

@@ -2,10 +2,13 @@
 
 mod alone;
 mod controls;
+mod debian;
+mod disks;
+mod seeds;
 mod storage;
 
 use std::io::{BufRead, BufReader};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 
 use berth_rig::guest::{READY, SMALL};
@@ -43,6 +46,21 @@ fn await_text(expected: &str, read: impl Fn() -> Output) -> String {
     })
 }
 
+/// A private key, with its public one beside it.
+fn new_key() -> PathBuf {
+    let key = scratch().join("key");
+    run(require("ssh-keygen", "openssh-client").args(["-qted25519", "-N", "", "-f"]).arg(&key));
+    key
+}
+
+/// The arguments for ssh to log in to the guest of `pod`.
+fn ssh(key: &Path, user: &str, pod: &Value) -> Vec<String> {
+    let options = "-F/dev/null -oBatchMode=yes -oConnectTimeout=50 -oStrictHostKeyChecking=no \
+        -oUserKnownHostsFile=/dev/null";
+    let login = format!("{user}@{}", pod["status"]["podIP"].as_str().unwrap());
+    options.split(' ').map(String::from).chain([format!("-i{}", key.display()), login]).collect()
+}
+
 /// A cluster, and a key to its guests.
 struct Lab {
     host: Host,
@@ -52,8 +70,7 @@ struct Lab {
 
 impl Lab {
     fn new(flags: &[&str]) -> Self {
-        let (host, key) = (host_with_guest(), scratch().join("key"));
-        run(require("ssh-keygen", "openssh-client").args(["-qted25519", "-N", "", "-f"]).arg(&key));
+        let (host, key) = (host_with_guest(), new_key());
         Self { kube: Kube::create_with(&host, flags), host, key }
     }
 
@@ -80,11 +97,7 @@ impl Lab {
     #[track_caller]
     fn ssh(&self, name: &str, script: &str) -> String {
         let pod = self.kube.get(&format!("pod/{name}"));
-        let mut ssh =
-            self.on_node(&["ssh", "-F/dev/null", "-oBatchMode=yes", "-oConnectTimeout=50"]);
-        ssh.args(["-oStrictHostKeyChecking=no", "-oUserKnownHostsFile=/dev/null", "-i"]);
-        let login = format!("root@{}", pod["status"]["podIP"].as_str().unwrap());
-        run(ssh.arg(&self.key).args([&login, script]))
+        run(self.on_node(&["ssh"]).args(ssh(&self.key, "root", &pod)).arg(script))
     }
 
     /// The VM `web` behind a Service of that name, and the container pod `client`.
@@ -170,6 +183,7 @@ fn a_vm_is_a_pod_of_a_cluster() {
         assert_eq!(pids(&["-serial", "chardev:console"]), [0; 0]);
 
         storage::check(&lab);
+        seeds::check(&lab);
     });
 }
 
