@@ -101,7 +101,7 @@ impl Plugin {
         self.body.get("capabilities").is_some_and(|all| all[capability] == true)
     }
 
-    fn programs(&self) -> impl Iterator<Item = &str> {
+    pub(crate) fn programs(&self) -> impl Iterator<Item = &str> {
         let kind_of = |key| self.body.get(key).and_then(|part| part["type"].as_str());
         let (mut delegate, mut ipam) = (None, kind_of("ipam"));
         if self.kind == "flannel" {
