@@ -66,6 +66,7 @@ impl Cluster {
             later_nodes: settings.later_nodes,
             ports: settings.ports,
             routing: settings.routing,
+            network: settings.network,
             no_ingress: settings.no_ingress,
             arguments: settings.arguments,
         };

@@ -41,7 +41,9 @@ pub use name::ClusterName;
 pub use power::STOP_GRACE;
 pub use programs::{Cache, Programs, Source};
 pub use ranges::RangeKind;
-pub use settings::{Argument, MOST_NODES, NodeSettings, Port, Scoped, Settings, Volume};
+pub use settings::{
+    Argument, MOST_NODES, NetworkSettings, NodeSettings, Port, Scoped, Settings, Volume,
+};
 
 /// What berth's nodes need in any cluster, as YAML.
 pub const MANIFESTS: &str = include_str!("manifests.yaml");

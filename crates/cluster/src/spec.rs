@@ -9,7 +9,7 @@ use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
 use crate::programs::Programs;
-use crate::settings::{Argument, MOST_NODES, NodeSettings, Port, Protocol};
+use crate::settings::{Argument, MOST_NODES, NetworkSettings, NodeSettings, Port, Protocol};
 
 /// Only the supervisor writes it, once there is one.
 #[derive(Debug, Serialize, Deserialize)]
@@ -28,6 +28,8 @@ pub struct Spec {
     pub later_nodes: NodeSettings,
     #[serde(default)]
     pub ports: Vec<Port>,
+    #[serde(default)]
+    pub network: NetworkSettings,
     #[serde(default = "direct")]
     pub routing: Routing,
     /// Leaves out the default IngressClass and what serves it.

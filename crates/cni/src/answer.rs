@@ -63,7 +63,8 @@ impl Complaint {
 
 /// `text` on one line, without its middle if it is long: causes come first, or last.
 pub fn quote(text: &str) -> String {
-    let words: Vec<_> = text.split(|each: char| each.is_whitespace() || each.is_control()).collect();
+    let words: Vec<_> =
+        text.split(|each: char| each.is_whitespace() || each.is_control()).collect();
     let line = words.into_iter().filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ");
     if line.len() <= LONGEST_QUOTE {
         return line;

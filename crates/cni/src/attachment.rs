@@ -125,7 +125,8 @@ mod tests {
 
         let links = json!([{"name": "cni0"}, {"name": "net1", "sandbox": "/n"}, {"name": "eth0", "sandbox": "/n"}]);
         let on = |index, address| json!({"interface": index, "address": address});
-        let mixed = [on(0, "10.0.0.1/8"), on(1, "10.0.0.2/8"), on(2, "fd::3/64"), on(2, "10.0.0.4/8")];
+        let mixed =
+            [on(0, "10.0.0.1/8"), on(1, "10.0.0.2/8"), on(2, "fd::3/64"), on(2, "10.0.0.4/8")];
         for (result, expected) in [
             (json!({"interfaces": links, "ips": mixed}), Some("10.0.0.4")),
             (json!({"interfaces": links, "ips": [mixed[0], mixed[2]]}), None),

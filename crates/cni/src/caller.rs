@@ -19,7 +19,7 @@ pub const STALL: Duration = Duration::from_millis(1500);
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// Is told of a call that has stalled, and gives it up by ending the future that it returns.
-pub type OnStall<'a> = dyn Fn(Fault) -> Pin<Box<dyn Future<Output = ()> + Send + 'a>> + Sync + 'a;
+pub type OnStall<'a> = dyn Fn(Fault) -> Pin<Box<dyn Future<Output = ()> + Send>> + Send + Sync + 'a;
 
 /// Dropping a call's future kills the plugin that it is running.
 #[derive(Clone, Copy)]
@@ -81,8 +81,8 @@ impl Caller<'_> {
         // The specification's first edition had the second name, and some plugins still read it.
         let keys = ["cni.dev/valid-attachments", "cni.dev/attachments"];
         let extra = Map::from_iter(keys.map(|key| (key.into(), valid.clone())));
-        let (is_allowed, mut outcome) = (config.version >= Version::LATEST && !config.disable_gc, Ok(()));
-        for plugin in config.plugins.iter().filter(|_| is_allowed) {
+        let mut outcome = Ok(());
+        for plugin in config.plugins.iter().filter(|_| config.has_collection()) {
             let collected = self.call("GC", config, plugin, None, extra.clone()).await;
             outcome = outcome.and(collected.map(drop));
         }

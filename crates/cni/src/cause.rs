@@ -102,17 +102,22 @@ impl Call<'_> {
         }
         let own_log = "read the plugin's own log, and its agent's";
         let (mut code, what, mut fix) = match (complaint, &answer.result) {
-            (Some(_), Some(_)) => (Code::CniOutputMalformed, "printed a result, then failed", own_log),
-            (None, _) if status.success() => {
-                (Code::CniOutputMalformed, "printed no result for", "update or reinstall the plugin")
+            (Some(_), Some(_)) => {
+                (Code::CniOutputMalformed, "printed a result, then failed", own_log)
             }
+            (None, _) if status.success() => (
+                Code::CniOutputMalformed,
+                "printed no result for",
+                "update or reinstall the plugin",
+            ),
             (Some(complaint), _) if CONFIG_ERRORS.contains(&complaint.code) => {
                 (Code::CniConfigInvalid, "refused", "correct that config, or update the plugin")
             }
             _ => (Code::CniPluginFailed, "failed", own_log),
         };
         let lower = said.as_deref().unwrap_or_default().to_lowercase();
-        if let Some(known) = KNOWN.iter().find(|row| row.0.iter().any(|sign| lower.contains(sign))) {
+        if let Some(known) = KNOWN.iter().find(|row| row.0.iter().any(|sign| lower.contains(sign)))
+        {
             (_, code, fix) = *known;
         }
         let summary = match said {
@@ -129,7 +134,8 @@ impl Call<'_> {
     /// A program that cannot run, be it the plugin or one that the plugin's error names. What Go
     /// says of those, such as "no such file or directory" of a file that exists, only misleads.
     fn unrunnable(self, said: &str) -> Option<Fault> {
-        let after = |lead| said.split_once(lead).and_then(|(_, rest)| rest.split([':', '"']).next());
+        let after =
+            |lead| said.split_once(lead).and_then(|(_, rest)| rest.split([':', '"']).next());
         let executed = after("fork/exec ").and_then(|path| path.rsplit('/').next());
         let named = after("failed to find plugin \"").or(executed.filter(|name| {
             // It may be any program of the host's, such as iptables.

@@ -86,6 +86,16 @@ impl Config {
         programs
     }
 
+    /// Its plugins' names, for a message.
+    pub fn chain(&self) -> String {
+        self.plugins.iter().map(|plugin| plugin.kind.as_str()).collect::<Vec<_>>().join(", ")
+    }
+
+    /// Whether its plugins may be sent GC.
+    pub fn has_collection(&self) -> bool {
+        self.version >= Version::LATEST && !self.disable_gc
+    }
+
     /// Whether any plugin asks for `capability`, such as `portMappings`.
     pub fn has_capability(&self, capability: &str) -> bool {
         self.plugins.iter().any(|plugin| plugin.has_capability(capability))

@@ -26,6 +26,33 @@ pub struct Peer {
     pub reach: Option<Reach>,
 }
 
+/// What gives pods their addresses and links.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum NetworkKind {
+    #[default]
+    Builtin,
+    Cni,
+}
+
+impl FromStr for NetworkKind {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let mut all = [Self::Builtin, Self::Cni].into_iter();
+        all.find(|kind| kind.to_string() == text).ok_or("use builtin or cni")
+    }
+}
+
+impl fmt::Display for NetworkKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Builtin => "builtin",
+            Self::Cni => "cni",
+        })
+    }
+}
+
 /// How a node wants other nodes' pods reached.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]

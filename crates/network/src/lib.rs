@@ -29,7 +29,7 @@ mod vpc;
 mod worker;
 
 pub use addresses::Addresses;
-pub use cluster::{Cluster, Peer, Reach, Routing};
+pub use cluster::{Cluster, NetworkKind, Peer, Reach, Routing};
 pub use egress::{Uplink, default_address};
 pub use features::features;
 pub use ipnet::{IpNet, Ipv4Net};

@@ -9,17 +9,22 @@ use ipnet::Ipv4Net;
 use tokio::sync::Mutex;
 
 use crate::fabric::{Fabric, LOOPBACK, Part, tunnel};
+use crate::netlink::Attempt;
 use crate::tag::Tag;
 use crate::worker::Worker;
 use crate::{
     Cluster, Namespace, Routing, Uplink, Watchdog, addresses, egress, netlink, ranges, sweep,
 };
 
+/// The gateway where plugins own the pod range. Pods reach it by their default route.
+const LINK_LOCAL_GATEWAY: Ipv4Addr = Ipv4Addr::new(169, 254, 98, 98);
+
 /// The pod network that one namespace routes. Dropping it changes nothing in the kernel.
 pub struct Vpc {
     namespace: Namespace,
     tag: Tag,
     range: Ipv4Net,
+    gateway: Ipv4Addr,
     worker: Worker,
     fabric: Arc<Mutex<Fabric>>,
 }
@@ -41,6 +46,22 @@ impl Vpc {
         Self::start(namespace, tag, pod_range, Some(uplink)).await
     }
 
+    /// What Services and DNS need on a node whose pods are somebody else's to connect: a range
+    /// that holds only the gateway, and no peers.
+    pub async fn beside_plugins(
+        namespace: &Namespace,
+        tag: &str,
+        uplink: Uplink,
+    ) -> Result<Self, Fault> {
+        let (tag, gateway, worker) = (Tag::parse(tag)?, LINK_LOCAL_GATEWAY, Worker::start()?);
+        let (host, range) = (namespace.clone(), Ipv4Net::from(gateway));
+        let job = async move {
+            furnish(Fabric::new(&host, tag, range, gateway, uplink.pod_mtu())?).await
+        };
+        let fabric = worker.run(job).await?;
+        Ok(Self { namespace: namespace.clone(), tag, range, gateway, worker, fabric })
+    }
+
     async fn start(
         namespace: &Namespace,
         tag: &str,
@@ -54,7 +75,7 @@ impl Vpc {
                 .fix("give the node a pod range from a /8 to a /30"));
         }
         let worker = Worker::start()?;
-        let host = namespace.clone();
+        let (host, gateway) = (namespace.clone(), addresses::gateway(range));
         let job = async move {
             let links = netlink::links(&host)?;
             crate::features::check_veth(&links, &tag.tunnel()).await?;
@@ -67,16 +88,12 @@ impl Vpc {
                 Some(uplink) => uplink.pod_mtu(),
                 None => egress::mtu(&links).await?,
             };
-            let address = addresses::gateway(range);
-            let mut fabric = Fabric::new(&host, tag, range, address, mtu)?;
+            let mut fabric = Fabric::new(&host, tag, range, gateway, mtu)?;
             fabric.uplink = uplink;
-            fabric.fixtures =
-                vec![Part::Up(LOOPBACK.into()), Part::Address { link: LOOPBACK.into(), address }];
-            fabric.firewall.install(range, address).await?;
-            fabric.settle().await
+            furnish(fabric).await
         };
         let fabric = worker.run(job).await?;
-        Ok(Self { namespace: namespace.clone(), tag, range, worker, fabric })
+        Ok(Self { namespace: namespace.clone(), tag, range, gateway, worker, fabric })
     }
 
     /// Starts to listen for damage.
@@ -100,7 +117,7 @@ impl Vpc {
 
     /// The address at which pods reach the node. The node has it even with no pod.
     pub fn gateway(&self) -> Ipv4Addr {
-        addresses::gateway(self.range)
+        self.gateway
     }
 
     /// Gives `pod` a loopback and an `eth0` with `address` and a default route, all usable at once.
@@ -115,6 +132,16 @@ impl Vpc {
         let (fabric, link) = (self.fabric.clone(), self.tag.pod_link(address));
         let pod = pod.clone();
         self.worker.run(async move { fabric.lock().await.attach(link, &pod, address).await }).await
+    }
+
+    /// All that a pod needs of us when plugins give it the rest.
+    pub async fn raise_loopback(&self, pod: &Namespace) -> Result<(), Fault> {
+        let pod = pod.clone();
+        let job = async move {
+            let raised = netlink::links(&pod)?.set_link_up_by_index(netlink::LOOPBACK).await;
+            raised.to(|| "bring up the pod's loopback")
+        };
+        self.worker.run(job).await
     }
 
     /// Takes on the repair of a pod that an earlier daemon attached. Any other is left alone.
@@ -156,6 +183,15 @@ impl Vpc {
     pub async fn remove(namespace: &Namespace, tag: &str) -> Result<(), Fault> {
         sweep::sweep(namespace, Tag::parse(tag)?).await
     }
+}
+
+/// Gives the host the gateway's address and the table.
+async fn furnish(mut fabric: Fabric) -> Result<Arc<Mutex<Fabric>>, Fault> {
+    let (range, address) = (fabric.range, fabric.gateway);
+    fabric.fixtures =
+        vec![Part::Up(LOOPBACK.into()), Part::Address { link: LOOPBACK.into(), address }];
+    fabric.firewall.install(range, address).await?;
+    fabric.settle().await
 }
 
 impl fmt::Debug for Vpc {

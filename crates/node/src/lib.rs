@@ -27,6 +27,8 @@ mod volume;
 pub use berth_dns::Name as DomainName;
 pub use eviction::{EvictionPolicy, Thresholds};
 pub use key::TenantName;
+pub use network::Delegation;
+pub use network::cni::CniSettings;
 pub use network::dns::DnsSettings;
 pub use node::{Node, NodeFolder, Settings};
 pub use server::LogOptions;

@@ -36,7 +36,7 @@ impl Tenant {
             .filter(|observed| observed.key.tenant == name)
             .filter_map(|observed| Some((observed.key.clone(), observed.leased_address()?)))
             .collect();
-        let network = PodNetwork::new(node.folder.tag(), leases, site);
+        let network = PodNetwork::new(&node.folder, leases, site);
         (node.pods.recovered().values())
             .filter(|observed| observed.key.tenant == name)
             .for_each(|observed| network.services.adopt(observed));

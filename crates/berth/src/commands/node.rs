@@ -2,12 +2,17 @@
 
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
+use std::time::Duration;
 
+use berth_cni::Folders;
 use berth_fault::{Code, Fault};
 use berth_manifest::{Label, Taint};
-use berth_network::{IpNet, Ipv4Net, Namespace, Routing};
+use berth_network::{IpNet, Ipv4Net, Namespace, NetworkKind, Routing};
 use berth_node::source::api::{self, Membership};
-use berth_node::{DnsSettings, DomainName, EvictionPolicy, Node, NodeFolder, Settings, Thresholds};
+use berth_node::{
+    CniSettings, Delegation, DnsSettings, DomainName, EvictionPolicy, Node, NodeFolder, Settings,
+    Thresholds,
+};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{Context, remote};
@@ -23,6 +28,25 @@ pub struct Args {
     /// The node's address [default: the one that reaches the API server]
     #[arg(long, value_name = "ADDRESS")]
     node_ip: Option<Ipv4Addr>,
+    /// What connects the pods: builtin, or cni for plugins such as Calico, Cilium and flannel
+    #[arg(long, value_name = "KIND", default_value_t)]
+    network: NetworkKind,
+    /// Where CNI configs are installed
+    #[arg(long, value_name = "DIR", default_value = Folders::CONFIG)]
+    cni_conf_dir: PathBuf,
+    /// Where CNI plugins are installed
+    #[arg(long, value_name = "DIR,...", value_delimiter = ',', default_value = Folders::PROGRAMS)]
+    cni_bin_dir: Vec<PathBuf>,
+    /// How long one call to a CNI plugin may take
+    #[arg(long, env = "BERTH_CNI_TIMEOUT", value_name = "DURATION", default_value = "1m")]
+    #[arg(value_parser = super::cluster::duration)]
+    cni_timeout: Duration,
+    /// Leave Services to kube-proxy, or to a network that replaces it
+    #[arg(long)]
+    no_services: bool,
+    /// Leave the cluster's names to another DNS server, such as CoreDNS
+    #[arg(long)]
+    no_dns: bool,
     /// The pods' range, for a cluster that gives the Node none
     #[arg(long, value_name = "RANGE")]
     pod_cidr: Option<Ipv4Net>,
@@ -111,7 +135,16 @@ pub async fn run(args: Args, context: &Context) -> anyhow::Result<()> {
         })
         .await
     };
+    // Plugins are told these folders, and may look for each other from another directory.
+    let programs = args.cni_bin_dir.iter().map(std::path::absolute).collect::<Result<_, _>>()?;
+    let folders = Folders { config: std::path::absolute(args.cni_conf_dir)?, programs };
+    let cni = CniSettings { folders, deadline: args.cni_timeout };
     let membership = Membership {
+        delegation: Delegation {
+            pods: (args.network == NetworkKind::Cni).then_some(cni),
+            services: args.no_services,
+            dns: args.no_dns,
+        },
         config,
         pod_range: args.pod_cidr,
         cluster_ranges: args.cluster_cidr,

@@ -1,7 +1,7 @@
 //! A Node's life in the API server: its making, its readiness and its end.
 
 use berth_fault::chain;
-use berth_network::overlap;
+use berth_network::{NetworkKind, overlap};
 use futures::future::join_all;
 use ipnet::Ipv4Net;
 use k8s_openapi::api::core::v1::{Node, NodeCondition, Pod};
@@ -64,9 +64,14 @@ impl Api {
     }
 
     /// The pod range of the node `name`, once it has made a report later than `stale`, and the
-    /// scheduler would put a pod there.
-    pub async fn ready_node(&self, name: &str, stale: Option<&Time>) -> Result<Ipv4Net, String> {
-        usable(self.nodes().get(name).await.map_err(reason)?, stale)
+    /// scheduler would put a pod there. Under plugins the report is enough: they come afterwards.
+    pub async fn ready_node(
+        &self,
+        name: &str,
+        stale: Option<&Time>,
+        network: NetworkKind,
+    ) -> Result<Ipv4Net, String> {
+        usable(self.nodes().get(name).await.map_err(reason)?, stale, network)
     }
 
     /// Deletes a Node whose processes have ended, and the pods that it can no longer release.
@@ -107,10 +112,14 @@ pub fn ready_condition(node: &Node) -> Option<&NodeCondition> {
     node.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == "Ready")
 }
 
-fn usable(node: Node, stale: Option<&Time>) -> Result<Ipv4Net, String> {
+fn usable(node: Node, stale: Option<&Time>, network: NetworkKind) -> Result<Ipv4Net, String> {
     let ready = ready_condition(&node).ok_or("it has no Ready condition")?;
     if stale.is_some() && ready.last_heartbeat_time.as_ref() == stale {
         return Err("it has not reported since the cluster stopped".into());
+    }
+    let range = pod_range_of(&node).ok_or_else(|| "it has no pod range".into());
+    if network == NetworkKind::Cni {
+        return range;
     }
     if ready.status != "True" {
         return Err(format!("it is not Ready: {}", ready.message.as_deref().unwrap_or_default()));
@@ -122,7 +131,7 @@ fn usable(node: Node, stale: Option<&Time>) -> Result<Ipv4Net, String> {
     {
         return Err(format!("it has the taint {key}"));
     }
-    pod_range_of(&node).ok_or_else(|| "it has no pod range".into())
+    range
 }
 
 #[cfg(test)]
@@ -136,7 +145,7 @@ mod tests {
         let check = |ready: &str, spec: Value| {
             let conditions = json!([{"type": "Ready", "status": ready, "message": "starting"}]);
             let node = json!({"spec": spec, "status": {"conditions": conditions}});
-            let outcome = usable(serde_json::from_value(node).unwrap(), None);
+            let outcome = usable(serde_json::from_value(node).unwrap(), None, NetworkKind::Builtin);
             outcome.map_or_else(|reason| reason, |range| range.to_string())
         };
         let taints = json!([{"key": "node.kubernetes.io/not-ready", "effect": "NoSchedule"}]);

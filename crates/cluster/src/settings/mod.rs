@@ -7,7 +7,7 @@ mod volume;
 use std::str::FromStr;
 
 use berth_manifest::{Label, Taint, did_you_mean, quoted};
-use berth_network::{Routing, overlap};
+use berth_network::{NetworkKind, Routing, overlap};
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
@@ -27,6 +27,7 @@ pub struct Settings {
     /// What a node that is added later starts from.
     pub later_nodes: NodeSettings,
     pub ports: Vec<Port>,
+    pub network: NetworkSettings,
     pub routing: Routing,
     pub no_ingress: bool,
     /// Chosen, if `None`.
@@ -44,6 +45,15 @@ impl Settings {
         }
         ranges::check_room(pods, self.nodes.len())
     }
+}
+
+/// Which parts of the network are left to other programs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NetworkSettings {
+    pub kind: NetworkKind,
+    pub no_services: bool,
+    pub no_dns: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

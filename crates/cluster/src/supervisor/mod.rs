@@ -165,7 +165,7 @@ impl<'a> Supervisor<'a> {
         let defaults = || api.has_pod_defaults();
         services.wait_for(CONTROLLER_MANAGER, "fill the default namespace", defaults).await?;
         for node in &nodes {
-            Self::await_node(&mut services, &api, &routes, node).await?;
+            self.await_node(&mut services, &api, &routes, node).await?;
         }
         let delay = api_ready.elapsed().as_millis();
         tracing::info!("the nodes are usable, {delay} ms after the API server was ready");

@@ -14,7 +14,7 @@ use crate::files::{self, PRIVATE, bad_record};
 use crate::host::{BERTH_FOLDER, Host, HostSpec, Mooring};
 use crate::name::short_node_name;
 use crate::pki::{Authority, Identity};
-use crate::settings::NodeSettings;
+use crate::settings::{NetworkSettings, NodeSettings};
 use crate::spec::NodeSpec;
 
 /// A node that lacks only its daemon.
@@ -77,6 +77,9 @@ impl Supervisor<'_> {
         let mut command = Command::new(&node.berth);
         command.arg("--state-dir").arg(self.cluster.state()).arg("node");
         command.args(["--node-name", name, "--node-ip", &node.address.to_string()]);
+        let NetworkSettings { kind, no_services, no_dns } = self.spec.network;
+        command.args(["--network", &kind.to_string()]);
+        command.args(no_services.then_some("--no-services")).args(no_dns.then_some("--no-dns"));
         command.args(["--routing", &self.spec.routing.to_string()]);
         command.args(["--cluster-cidr", &self.spec.pod_range.to_string()]);
         command.arg("--node-dir").arg(&node.folder);

@@ -41,13 +41,15 @@ impl Supervisor<'_> {
     }
 
     pub(super) async fn await_node(
+        &self,
         services: &mut Services,
         api: &Api,
         routes: &watch::Receiver<Routes>,
         node: &Node,
     ) -> Result<(), Fault> {
         let usable = || async {
-            let pods = api.ready_node(&node.name, node.stale_report.as_ref()).await?;
+            let (stale, network) = (node.stale_report.as_ref(), self.spec.network.kind);
+            let pods = api.ready_node(&node.name, stale, network).await?;
             let is_routed = routes.borrow().via.get(&pods) == Some(&node.address);
             is_routed.then_some(()).ok_or_else(|| format!("there is no route to {pods}"))
         };
@@ -97,7 +99,7 @@ impl Supervisor<'_> {
         self.save_spec()?;
         let mut node = self.prepare_node(&spec).await?;
         self.start_node(services, api, &mut node).await?;
-        Self::await_node(services, api, routes, &node).await?;
+        self.await_node(services, api, routes, &node).await?;
         nodes.push(node);
         record(self.cluster, nodes, true)
     }

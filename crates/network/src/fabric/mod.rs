@@ -190,7 +190,9 @@ impl Fabric {
     }
 
     fn wanted(&self, plan: &Plan) -> BTreeSet<Part> {
-        let mut wanted = BTreeSet::from([Part::Forwarding, Part::Claim(self.range)]);
+        let mut wanted = BTreeSet::from([Part::Forwarding]);
+        // A range of one address has no room for a pod, and so nothing to refuse.
+        wanted.extend((self.range.prefix_len() < 32).then_some(Part::Claim(self.range)));
         wanted.extend(self.fixtures.iter().cloned());
         for (link, wire) in &self.wires {
             wanted.extend(self.wire_parts(link, wire.address));

@@ -11,6 +11,7 @@ mod sets;
 mod table;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use berth_fault::Fault;
@@ -18,7 +19,7 @@ use ipnet::Ipv4Net;
 use tokio::sync::Mutex;
 
 pub use self::model::{Affinity, Frontend, Protocol, Route};
-use self::parts::{Delta, Parts};
+use self::parts::{Delta, Part, Parts};
 use self::table::Table;
 use crate::Namespace;
 use crate::tag::Tag;
@@ -39,7 +40,8 @@ pub struct Proxy {
 struct State {
     namespace: Namespace,
     tag: Tag,
-    pods: Ipv4Net,
+    pods: Option<Ipv4Net>,
+    listed: BTreeSet<Ipv4Addr>,
     routes: Routes,
     parts: Parts,
     /// `None` unless the kernel is known to hold `parts`.
@@ -51,10 +53,20 @@ struct State {
 impl Proxy {
     /// `pods` is the range of the pods that `namespace` routes. Nothing is written yet.
     pub fn new(namespace: &Namespace, tag: &str, pods: Ipv4Net) -> Result<Self, Fault> {
+        Self::with(namespace, tag, Some(pods.trunc()))
+    }
+
+    /// For pods whose addresses are in no range of their own, and are given with the changes.
+    pub fn for_listed_pods(namespace: &Namespace, tag: &str) -> Result<Self, Fault> {
+        Self::with(namespace, tag, None)
+    }
+
+    fn with(namespace: &Namespace, tag: &str, pods: Option<Ipv4Net>) -> Result<Self, Fault> {
         let state = State {
             namespace: namespace.clone(),
             tag: Tag::parse(tag)?,
-            pods: pods.trunc(),
+            pods,
+            listed: BTreeSet::new(),
             routes: Routes::new(),
             parts: Parts::default(),
             table: None,
@@ -68,14 +80,23 @@ impl Proxy {
     /// The first call replaces whatever table there was. So does the call after a failure, which
     /// need not repeat the changes. Open connections and clients' affinity outlast both.
     pub async fn apply(&self, changes: Changes) -> Result<(), Fault> {
+        self.apply_with(changes, BTreeSet::new()).await
+    }
+
+    /// The same, with the addresses of all the [listed](Self::for_listed_pods) pods.
+    pub async fn apply_with(
+        &self,
+        changes: Changes,
+        pods: BTreeSet<Ipv4Addr>,
+    ) -> Result<(), Fault> {
         let state = self.state.clone();
-        self.worker.run(async move { state.lock().await.apply(changes).await }).await
+        self.worker.run(async move { state.lock().await.apply(changes, pods).await }).await
     }
 }
 
 impl State {
-    async fn apply(&mut self, changes: Changes) -> Result<(), Fault> {
-        let delta = self.take(changes);
+    async fn apply(&mut self, changes: Changes, listed: BTreeSet<Ipv4Addr>) -> Result<(), Fault> {
+        let delta = self.take(changes, listed);
         self.table = Some(match self.table.take() {
             Some(table) => table.change(&delta, &self.parts).await.map(|()| table)?,
             None => {
@@ -95,8 +116,11 @@ impl State {
         Ok(())
     }
 
-    fn take(&mut self, changes: Changes) -> Delta {
-        let (mut before, mut after) = (Vec::new(), Vec::new());
+    fn take(&mut self, changes: Changes, listed: BTreeSet<Ipv4Addr>) -> Delta {
+        let hairpin = |&pod: &Ipv4Addr| Part::Hairpin(pod.into());
+        let mut before: Vec<_> = self.listed.difference(&listed).map(hairpin).collect();
+        let mut after: Vec<_> = listed.difference(&self.listed).map(hairpin).collect();
+        self.listed = listed;
         for (frontend, new) in changes {
             if frontend.address.is_some_and(|address| address.is_ipv6()) {
                 continue;

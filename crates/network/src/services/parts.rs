@@ -53,7 +53,7 @@ pub(super) enum Part {
     Hairpin(IpAddr),
 }
 
-pub(super) fn of(frontend: Frontend, route: &Route, pods: Ipv4Net) -> Vec<Part> {
+pub(super) fn of(frontend: Frontend, route: &Route, pods: Option<Ipv4Net>) -> Vec<Part> {
     let mut parts = vec![Part::Frontend(frontend)];
     if let Ok(size @ 1..) = u32::try_from(route.endpoints.len()) {
         let pool = Pool { scope: Scope::of(frontend), size };
@@ -61,7 +61,7 @@ pub(super) fn of(frontend: Frontend, route: &Route, pods: Ipv4Net) -> Vec<Part> 
         parts.push(Part::Pool(pool));
         parts.extend((0..).zip(&route.endpoints).map(place));
     }
-    let is_local = |address: &IpAddr| matches!(address, IpAddr::V4(v4) if pods.contains(v4));
+    let is_local = |address: &IpAddr| matches!(address, IpAddr::V4(v4) if pods.is_some_and(|pods| pods.contains(v4)));
     parts.extend(route.endpoints.iter().map(SocketAddr::ip).filter(is_local).map(Part::Hairpin));
     if let Some(affinity) = &route.affinity {
         parts.extend(route.targets().map(|endpoint| Part::Clients(affinity.clone(), endpoint)));
@@ -127,7 +127,7 @@ mod tests {
     fn parts(port: u16, hosts: &[u8]) -> Vec<Part> {
         let frontend = Frontend { address: None, protocol: Protocol::Tcp, port };
         let route = Route::to(hosts.iter().map(|&host| ([10, 244, 1, host], 80).into()));
-        of(frontend, &route, "10.244.0.0/24".parse().unwrap())
+        of(frontend, &route, "10.244.0.0/24".parse().ok())
     }
 
     #[test]

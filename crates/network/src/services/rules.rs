@@ -34,7 +34,8 @@ pub(super) struct Block {
 #[derive(Clone, Copy)]
 pub(super) struct Rules<'a> {
     pub table: &'a str,
-    pub pods: Ipv4Net,
+    /// With `None`, every pod of this node is among the hairpins.
+    pub pods: Option<Ipv4Net>,
 }
 
 /// The chain that tries each of the scope's pools.
@@ -188,7 +189,11 @@ impl Rules<'_> {
     }
 
     fn not_from_pods(self, rule: Rule) -> Rule {
-        rule.match_saddr_v4_not(self.pods.network(), self.pods.prefix_len())
+        if let Some(pods) = self.pods {
+            return rule.match_saddr_v4_not(pods.network(), pods.prefix_len());
+        }
+        let twice = [WORDS[0], WORDS[1]].map(|word| sets::load_address(sets::SOURCE, word));
+        load(rule, twice).expr(LookupExpr::new(sets::HAIRPINS, WORDS[0]).invert())
     }
 
     fn rule(self, chain: &str) -> Rule {

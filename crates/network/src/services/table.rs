@@ -20,11 +20,11 @@ pub(super) struct Table {
     /// Kept open: closing it would wait for the kernel to free what was deleted.
     connection: Connection<Nftables>,
     name: String,
-    pods: Ipv4Net,
+    pods: Option<Ipv4Net>,
 }
 
 impl Table {
-    pub fn open(namespace: &Namespace, tag: Tag, pods: Ipv4Net) -> Result<Self, Fault> {
+    pub fn open(namespace: &Namespace, tag: Tag, pods: Option<Ipv4Net>) -> Result<Self, Fault> {
         let connection = netlink::nftables(namespace)?;
         Ok(Self { connection, name: format!("{}-services", tag.table()), pods })
     }

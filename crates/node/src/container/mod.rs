@@ -236,7 +236,7 @@ fn read_message(path: &Path) -> Option<String> {
     text(&bytes)
 }
 
-fn read_log_tail(log: &Path) -> Option<String> {
+pub fn read_log_tail(log: &Path) -> Option<String> {
     let mut reader =
         Reader::open(log, Selection { tail: Some(LOG_MESSAGE_LINES), since: None }).ok()?;
     let mut tail = Vec::new();

@@ -3,7 +3,9 @@
 //! Each part has a task that follows the view and keeps the kernel in line with it. When the VPC
 //! changes, or is announced again after a repair, each writes its part afresh.
 
+mod api_address;
 mod barrier;
+pub mod cni;
 pub mod dns;
 mod peers;
 mod policy;
@@ -14,27 +16,78 @@ use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::sync::{Arc, Mutex};
 
-use berth_fault::{Code, Fault};
+use berth_fault::{Code, Fault, OrFault};
 use berth_network::{Addresses, IpNet, Ipv4Net, Namespace, Uplink, Vpc};
 use tokio::sync::{Notify, watch};
 
+use self::api_address::ApiAddress;
+use self::cni::{Cni, CniSettings};
 use self::dns::Dns;
 use self::policy::Policy;
 pub use self::services::HostPort;
 use self::services::Services;
 use crate::key::PodKey;
+use crate::node::NodeFolder;
+use crate::pod::Sandbox;
 use crate::tenant::Tenant;
 
 /// Keeps the tenant's routes, Services, DNS and policies true, for ever.
 pub async fn serve(tenant: &Tenant) {
+    let pods = async {
+        match &tenant.network.cni {
+            Some(cni) => cni::serve(tenant, cni).await,
+            None => _ = tokio::join!(repair::warn_of_firewall(tenant), policy::serve(tenant)),
+        }
+    };
     tokio::join!(
+        pods,
         peers::serve(tenant),
         repair::serve(tenant),
-        repair::warn_of_firewall(tenant),
         services::serve(tenant),
         dns::serve(tenant),
-        policy::serve(tenant),
+        api_address::watch(tenant),
     );
+}
+
+/// Takes over from an earlier daemon, before any pod has a worker or the Node is told anything.
+pub async fn start(tenant: &Arc<Tenant>) -> Result<(), Fault> {
+    let (network, records) = (&tenant.network, cni::records_of(&tenant.node.folder));
+    if records.exists() != network.cni.is_some() {
+        let (old, new) =
+            if network.cni.is_some() { ("builtin", "cni") } else { ("cni", "builtin") };
+        let pods = tenant.node.pods.recovered().clone();
+        if let Some(pod) =
+            pods.values().find(|pod| pod.address.is_some() && pod.sandbox == Sandbox::Ready)
+        {
+            let summary =
+                format!("cannot change to --network {new} while pods use the old network");
+            return Err(Fault::new(Code::NetworkSetupFailed, summary)
+                .evidence(format!("{} is one", pod.key))
+                .fix(format!("start with --network {old} and drain the node, or reboot it")));
+        }
+        Vpc::remove(&Namespace::current()?, &network.tag).await?;
+        match network.cni {
+            Some(_) => std::fs::create_dir(&records),
+            None => berth_state::remove_tree(&records),
+        }
+        .or_fault(Code::StateUnusable, || format!("cannot change {}", records.display()))?;
+    }
+    if let Some(cni) = &network.cni {
+        cni.start(tenant).await;
+        let pods = tenant.node.pods.recovered();
+        let forwarded = pods.values().filter(|pod| cni.forwards_ports_of(&pod.key));
+        forwarded.for_each(|pod| network.services.leave_to_plugin(&pod.key));
+    }
+    Ok(())
+}
+
+/// The parts of the network that are left to other programs.
+#[derive(Clone, Debug, Default)]
+pub struct Delegation {
+    /// Pods' addresses and links, the routes between nodes, and NetworkPolicy.
+    pub pods: Option<CniSettings>,
+    pub services: bool,
+    pub dns: bool,
 }
 
 pub type Leases = BTreeMap<PodKey, Ipv4Addr>;
@@ -45,6 +98,7 @@ pub struct Site {
     pub uplink: Uplink,
     /// What every node's pod range lies in, if that is known.
     pub pod_ranges: Vec<IpNet>,
+    pub delegation: Delegation,
 }
 
 pub struct PodNetwork {
@@ -53,6 +107,9 @@ pub struct PodNetwork {
     pub services: Services,
     pub dns: Dns,
     pub policy: Policy,
+    /// `None` on the builtin network.
+    pub cni: Option<Cni>,
+    pub api_address: ApiAddress,
     tag: String,
     peers_changed: Notify,
     /// The VPC, or why there is none.
@@ -63,18 +120,18 @@ pub struct PodNetwork {
 
 impl PodNetwork {
     /// `leases` are those of the pods that an earlier daemon left.
-    pub fn new(tag: String, leases: Leases, site: Option<Site>) -> Self {
-        let no_range = Fault::new(Code::NodeHasNoPodCidr, "the node has no IPv4 range for its pods")
-            .evidence("the Node's spec.podCIDR is empty")
-            .fix("run the controller manager with --allocate-node-cidrs and --cluster-cidr, or berth node with --pod-cidr");
+    pub fn new(node: &NodeFolder, leases: Leases, site: Option<Site>) -> Self {
+        let plugins = site.as_ref().and_then(|site| site.delegation.pods.clone());
         Self {
             services: Services::default(),
             dns: Dns::default(),
             policy: Policy::default(),
+            cni: plugins.map(|settings| Cni::new(settings, node)),
+            api_address: ApiAddress::default(),
             site,
-            tag,
+            tag: node.tag(),
             peers_changed: Notify::new(),
-            vpc: watch::Sender::new(Err(no_range)),
+            vpc: watch::Sender::new(Err(no_range())),
             addresses: Mutex::default(),
             leases: watch::Sender::new(leases),
         }
@@ -83,6 +140,10 @@ impl PodNetwork {
     /// Brings the network up on `range`, unless it is up there already.
     pub async fn open(&self, range: Ipv4Net) -> Result<Arc<Vpc>, Fault> {
         let range = range.trunc();
+        if let Some(cni) = &self.cni {
+            cni.pod_range.send_if_modified(|old| old.replace(range) != Some(range));
+            return self.vpc();
+        }
         if let Some(vpc) = self.vpc().ok().filter(|vpc| vpc.pod_range() == range) {
             return Ok(vpc);
         }
@@ -92,6 +153,23 @@ impl PodNetwork {
             _ = self.vpc.send_replace(vpc.clone());
         }
         vpc
+    }
+
+    /// Under plugins, the VPC only carries Services and DNS, and needs no range.
+    async fn open_beside_plugins(&self) -> Result<(), Fault> {
+        if let (Some(site), Err(_)) = (&self.site, self.vpc()) {
+            let vpc = Vpc::beside_plugins(&Namespace::current()?, &self.tag, site.uplink).await?;
+            _ = self.vpc.send_replace(Ok(vpc.into()));
+        }
+        Ok(())
+    }
+
+    pub fn serves_services(&self) -> bool {
+        self.site.as_ref().is_none_or(|site| !site.delegation.services)
+    }
+
+    fn serves_dns(&self) -> bool {
+        self.site.as_ref().is_none_or(|site| !site.delegation.dns)
     }
 
     /// A Node that is deleted and registered again is given another range, and its old one may by
@@ -144,15 +222,27 @@ impl PodNetwork {
         self.leases.subscribe()
     }
 
-    /// The pod's address, which it keeps until `release`.
-    pub fn lease(&self, pod: &PodKey) -> Result<Ipv4Addr, Fault> {
-        if let Some(&address) = self.leases.borrow().get(pod) {
-            return Ok(address);
+    /// The pod's address, which it keeps until `release`. `None` if plugins are to give it one.
+    pub fn lease(&self, pod: &PodKey) -> Result<Option<Ipv4Addr>, Fault> {
+        if let Some(cni) = &self.cni {
+            self.release(pod);
+            return cni.check_installed().map(|()| None);
+        }
+        if let Some(address) = self.address_of(pod) {
+            return Ok(Some(address));
         }
         let range = self.vpc()?.pod_range();
         let address = self.addresses().get_or_insert_with(|| Addresses::new(range)).allocate()?;
+        self.note_lease(pod, address);
+        Ok(Some(address))
+    }
+
+    pub fn note_lease(&self, pod: &PodKey, address: Ipv4Addr) {
         self.leases.send_modify(|leases| _ = leases.insert(pod.clone(), address));
-        Ok(address)
+    }
+
+    pub fn address_of(&self, pod: &PodKey) -> Option<Ipv4Addr> {
+        self.leases.borrow().get(pod).copied()
     }
 
     pub fn release(&self, pod: &PodKey) {
@@ -169,4 +259,10 @@ impl PodNetwork {
     fn addresses(&self) -> std::sync::MutexGuard<'_, Option<Addresses>> {
         self.addresses.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
     }
+}
+
+fn no_range() -> Fault {
+    Fault::new(Code::NodeHasNoPodCidr, "the node has no IPv4 range for its pods")
+            .evidence("the Node's spec.podCIDR is empty")
+            .fix("run the controller manager with --allocate-node-cidrs and --cluster-cidr, or berth node with --pod-cidr")
 }

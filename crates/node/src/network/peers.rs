@@ -3,23 +3,28 @@
 use std::time::Duration;
 
 use berth_network::{Cluster, IpNet, Peer};
+use futures::future::OptionFuture;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 
 use crate::source::Event;
 use crate::tenant::Tenant;
-use crate::view::{Listing, REACH_ANNOTATION};
+use crate::view::{Follower, Listing, REACH_ANNOTATION};
 
 const RETRY: Duration = Duration::from_secs(1);
 
 pub async fn serve(tenant: &Tenant) {
     let view = tenant.source.view();
-    let (nodes, ranges) = (view.nodes.follow(), view.service_ranges.follow());
+    // Plugins have their own ways to other nodes.
+    let nodes = tenant.network.cni.is_none().then(|| view.nodes.follow());
+    let ranges = view.service_ranges.follow();
     let mut network = tenant.network.watch_vpc();
     let (mut written, mut has_failed) = (None, false);
     loop {
         tokio::select! {
-            () = nodes.changed() => drop(nodes.take()),
+            Some(()) = OptionFuture::from(nodes.as_ref().map(Follower::changed)) => {
+                drop(nodes.as_ref().map(Follower::take));
+            }
             () = ranges.changed() => drop(ranges.take()),
             _ = network.changed() => written = None,
             () = tokio::time::sleep(RETRY), if has_failed => {}
@@ -44,18 +49,23 @@ pub async fn serve(tenant: &Tenant) {
 /// `None` while what an earlier daemon left in the kernel is the better guess.
 fn cluster(tenant: &Tenant) -> Option<Cluster> {
     let view = tenant.source.view();
-    if view.nodes.listing() != Listing::Complete
-        || view.service_ranges.listing() == Listing::Pending
-    {
+    if view.service_ranges.listing() == Listing::Pending {
         return None;
     }
-    let (nodes, services) = (view.nodes.all(), view.service_ranges.all());
-    let peers = nodes.iter().map(|node| peer(node)).filter(|peer| peer.name != tenant.node.name);
+    let services = view.service_ranges.all();
     let services = services.iter().flat_map(|range| &range.spec);
+    let mut service_ranges: Vec<_> = services.flat_map(|spec| parse(spec.cidrs.as_ref())).collect();
+    if tenant.network.cni.is_some() {
+        // A network that serves Services itself may do so beyond the node.
+        service_ranges.retain(|_| tenant.network.serves_services());
+        return Some(Cluster { service_ranges, ..Cluster::default() });
+    }
+    let nodes = (view.nodes.listing() == Listing::Complete).then(|| view.nodes.all())?;
+    let peers = nodes.iter().map(|node| peer(node)).filter(|peer| peer.name != tenant.node.name);
     Some(Cluster {
         peers: peers.collect(),
         pod_ranges: tenant.network.site.iter().flat_map(|site| site.pod_ranges.clone()).collect(),
-        service_ranges: services.flat_map(|spec| parse(spec.cidrs.as_ref())).collect(),
+        service_ranges,
     })
 }
 

@@ -6,11 +6,12 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 
 use berth_fault::{Code, Fault, OrFault};
-use berth_runtime::{Layout, Namespace};
+use berth_runtime::{IdRange, Layout, Namespace};
 use rustix::mount::MountFlags;
 
 use super::{Desired, Isolation, PodContext, names, resolver, sysctls};
 use crate::blocking;
+use crate::network::cni::{Cni, forwarding};
 use crate::resources::{Allowance, Qos};
 
 /// Which of the network, UTS and IPC namespaces the pod has for itself.
@@ -19,8 +20,8 @@ pub fn namespaces(pod: &Desired) -> Vec<Namespace> {
     network.chain((pod.spec().host_ipc != Some(true)).then_some(Namespace::Ipc)).collect()
 }
 
-/// Can be repeated after a failure or a crash.
-pub async fn create(pod: PodContext) -> Result<(), Fault> {
+/// Can be repeated after a failure or a crash. `on_stall` hears of a plugin that keeps it waiting.
+pub async fn create(pod: PodContext, on_stall: impl Fn(Fault) + Send + Sync) -> Result<(), Fault> {
     names::check_hostname(&pod.desired, &pod.node().dns.domain)?;
     let resolv_conf = resolver::resolv_conf(&pod).await;
     let (here, Isolation { ids, .. }) = (pod.clone(), Isolation::settle(&pod).await?);
@@ -44,6 +45,9 @@ pub async fn create(pod: PodContext) -> Result<(), Fault> {
     .await?;
     let network = &pod.tenant.network;
     tokio::try_join!(network.policy.admit(&pod), network.services.admit(&pod))?;
+    if let Some(cni) = network.cni.as_ref().filter(|_| !pod.desired.host_network()) {
+        return attach_by_plugins(&pod, cni, ids, on_stall).await;
+    }
     if let Some(address) = pod.address {
         let namespace =
             berth_network::Namespace::open(pod.folder.namespaces().path(Namespace::Network))?;
@@ -51,6 +55,39 @@ pub async fn create(pod: PodContext) -> Result<(), Fault> {
         network.services.attached(&pod, address).await?;
     }
     Ok(())
+}
+
+async fn attach_by_plugins(
+    pod: &PodContext,
+    cni: &Cni,
+    ids: Option<IdRange>,
+    on_stall: impl Fn(Fault) + Send + Sync,
+) -> Result<(), Fault> {
+    let (network, sandbox) = (&pod.tenant.network, pod.folder.namespaces());
+    let namespace = berth_network::Namespace::open(sandbox.path(Namespace::Network))?;
+    network.vpc()?.raise_loopback(&namespace).await?;
+    // As it would inherit on any node that routes. If it is off later, a plugin has done that.
+    _ = sandbox.set_network_sysctl(forwarding::SYSCTL, "1", ids);
+    let address = cni.attach(pod, on_stall).await?;
+    network.note_lease(&pod.key, address);
+
+    let pod = PodContext { address: Some(address), ..pod.clone() };
+    let here = pod.clone();
+    let finish = move || {
+        // The pod's own settings overrule the plugins', as they do under other runtimes.
+        let culprit = forwarding::culprit(&here);
+        for (name, value) in sysctls::of_network(&here.desired) {
+            sandbox.set_network_sysctl(&name, value, ids)?;
+        }
+        if let Some(culprit) = culprit.filter(|_| forwarding::culprit(&here).is_none()) {
+            here.announce(None, forwarding::overruled(&culprit));
+        }
+        write_hosts(&here)
+    };
+    blocking(finish)
+        .await
+        .or_fault(Code::SandboxSetupFailed, || "cannot finish the pod's network")?;
+    network.services.attached(&pod, address).await
 }
 
 fn write_files(pod: &PodContext, resolv_conf: &str) -> io::Result<()> {
@@ -92,8 +129,12 @@ fn overwrite(path: &Path, text: &str) -> io::Result<()> {
 
 /// Carries on past a failure, and reports the first. Can be repeated.
 pub async fn remove(pod: PodContext) -> Result<(), Fault> {
-    let detached = match (pod.address, pod.tenant.network.vpc()) {
-        (Some(address), Ok(vpc)) => vpc.detach(address).await,
+    let detached = match (&pod.tenant.network.cni, pod.address, pod.tenant.network.vpc()) {
+        (Some(cni), ..) => {
+            cni.detach(&pod).await;
+            Ok(())
+        }
+        (None, Some(address), Ok(vpc)) => vpc.detach(address).await,
         // The link goes with the namespace.
         _ => Ok(()),
     };

@@ -17,6 +17,7 @@ use super::worker::Worker;
 use super::{Desired, resize, sandbox};
 use crate::ailments::Subject;
 use crate::container::{self, Autopsy, Prepared, Setback};
+use crate::network::cni::forwarding;
 use crate::source::Event;
 use crate::vm::guest::Sighting;
 use crate::volume::{self, Volumes};
@@ -38,10 +39,15 @@ pub enum Slot {
     Stop(String),
     Machine,
     Vigil(String),
+    Forwarding(String),
 }
 
 pub enum Outcome {
     SandboxCreated(Result<(), Fault>),
+    /// Its making goes on.
+    SandboxStalled(Fault),
+    /// This container cannot work in it, and could in a new one.
+    SandboxOutdated(String),
     SandboxRemoved(Result<(), Fault>),
     VolumesWritten(Result<Volumes, Fault>),
     Prepared(String, Result<Box<Prepared>, Hindrance>),
@@ -89,7 +95,7 @@ impl Worker {
         }
         if step == Step::CreateSandbox && !self.desired.host_network() {
             match self.tenant.network.lease(&self.observed.key) {
-                Ok(address) => self.observed.address = Some(address),
+                Ok(address) => self.observed.address = address,
                 Err(fault) => {
                     self.take(Outcome::SandboxCreated(Err(fault)), now);
                     return None;
@@ -99,10 +105,15 @@ impl Worker {
         let pod = self.context();
         self.observed.begin(&step, &self.desired, now);
         match step {
-            Step::CreateSandbox => Some(
-                Job::new(sandbox::create(pod).map(Outcome::SandboxCreated))
-                    .if_unrecorded(|fault| Outcome::SandboxCreated(Err(fault))),
-            ),
+            Step::CreateSandbox => {
+                if self.observed.sandbox_work.hold.is_none() {
+                    pod.tenant.network.api_address.admit(&pod);
+                }
+                let outcomes = self.outcomes.clone();
+                let on_stall = move |fault| _ = outcomes.send(Outcome::SandboxStalled(fault));
+                let job = Job::new(sandbox::create(pod, on_stall).map(Outcome::SandboxCreated));
+                Some(job.if_unrecorded(|fault| Outcome::SandboxCreated(Err(fault))))
+            }
             Step::Refuse => {
                 self.take(Outcome::SandboxCreated(Err(pod.desired.unsupported.clone()?)), now);
                 None
@@ -213,7 +224,22 @@ impl Worker {
         };
         let observed = &mut self.observed;
         match outcome {
-            Outcome::SandboxCreated(Ok(())) => observed.sandbox_became(Sandbox::Ready),
+            Outcome::SandboxCreated(Ok(())) => {
+                observed.address = self.tenant.network.address_of(&observed.key);
+                observed.sandbox_became(Sandbox::Ready);
+            }
+            Outcome::SandboxStalled(fault) => {
+                fail(&mut observed.sandbox_work, None, "FailedCreatePodSandBox", fault.into());
+                observed.sandbox_work.busy = true;
+            }
+            Outcome::SandboxOutdated(name) => {
+                if observed.ending.is_none() && observed.container(&name).running().is_none() {
+                    observed.container_mut(&name).short_runs = 0;
+                    observed.lose_sandbox();
+                    let why = "The network has a new config, so the pod gets a new sandbox";
+                    pod.announce(None, Event::normal("SandboxChanged", why));
+                }
+            }
             Outcome::SandboxCreated(Err(fault)) => {
                 fail(&mut observed.sandbox_work, None, "FailedCreatePodSandBox", fault.into())
             }
@@ -293,6 +319,9 @@ impl Worker {
                 self.tasks.remove(&Slot::Machine);
                 observed.guest.sighting = None;
                 let container = observed.container_mut(&name);
+                let is_unexplained = ended.code != 0 && fault.is_none();
+                let failed = container.running().filter(|run| is_unexplained && run.stop.is_none());
+                let failed = failed.map(|run| run.number);
                 if let (Some(run), Some(fault)) = (&mut container.run, fault) {
                     pod.announce(Some(&name), Event::warning("Failed", &fault));
                     let own = ended.message.map(|own| format!("{}\n", own.trim_end()));
@@ -300,6 +329,7 @@ impl Worker {
                     run.fault = Some(fault);
                 }
                 container.end(ended);
+                failed.into_iter().for_each(|run| self.suspect_forwarding(&name, run));
                 self.announce_backoff(&name);
                 self.keep_vigil(&name);
             }
@@ -325,6 +355,18 @@ impl Worker {
                 observed.run_mut(&id).into_iter().for_each(|run| run.remains = Remains::Gone)
             }
         }
+    }
+
+    fn suspect_forwarding(&mut self, name: &str, run: u32) {
+        let Some(repair) = forwarding::explain_failure(self.context(), name.into(), run) else {
+            return;
+        };
+        let outdated = Outcome::SandboxOutdated(name.into());
+        let work = repair.map(|repair| repair.map(|()| outdated)).boxed();
+        self.spawn(
+            Job { slot: Some(Slot::Forwarding(name.into())), work, unrecorded: None },
+            &Ok(()),
+        );
     }
 
     fn is_crash_looping(&self, name: &str) -> bool {

@@ -4,7 +4,7 @@
 use std::net::Ipv4Addr;
 
 use berth_fault::{Code, Fault};
-use k8s_openapi::api::core::v1::{Container, ContainerPort, PodSpec};
+use k8s_openapi::api::core::v1::{Container, ContainerPort, PodSpec, SELinuxOptions};
 
 use crate::key::is_plain_name;
 
@@ -59,6 +59,11 @@ const NO_SELINUX: &str = "berth applies no SELinux labels";
 const NO_CLAIMS: &str = "berth has no dynamic resource allocation";
 pub const NOT_A_NAME: &str = "it is not a valid name";
 
+/// Node agents such as Cilium ask for `spc_t`, the type that SELinux does not confine.
+fn confines(options: SELinuxOptions) -> bool {
+    options != SELinuxOptions::default() && options.type_.as_deref() != Some("spc_t")
+}
+
 fn in_spec(spec: &PodSpec) -> Option<Unsupported> {
     let security = spec.security_context.clone().unwrap_or_default();
     first([
@@ -77,7 +82,7 @@ fn in_spec(spec: &PodSpec) -> Option<Unsupported> {
             "the pod also asks for hostPID",
         ),
         (
-            security.se_linux_options.is_some_and(|options| options != <_>::default()),
+            security.se_linux_options.is_some_and(confines),
             "securityContext.seLinuxOptions",
             NO_SELINUX,
         ),
@@ -135,7 +140,7 @@ pub fn in_container(container: &Container) -> Option<Unsupported> {
         (any(resources.claims.as_ref()), "resources.claims", NO_CLAIMS),
         (huge_pages, "resources.limits", "berth offers no huge pages"),
         (
-            security.se_linux_options.is_some_and(|options| options != <_>::default()),
+            security.se_linux_options.is_some_and(confines),
             "securityContext.seLinuxOptions",
             NO_SELINUX,
         ),

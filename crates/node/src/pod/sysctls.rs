@@ -1,11 +1,14 @@
-//! The sysctls that a pod may set: the kubelet's safe ones, which cannot harm another pod.
+//! The sysctls that a pod may set: those that cannot harm another pod.
 
 use std::collections::BTreeMap;
 
 use super::{Desired, Verdict};
 
-const SAFE: [&str; 12] = [
+/// The kubelet's list, and forwarding. k3s allows that too, since nothing else can give it to an
+/// unprivileged pod whose network plugin turns it off.
+const SAFE: [&str; 13] = [
     "kernel.shm_rmid_forced",
+    "net.ipv4.ip_forward",
     "net.ipv4.ip_local_port_range",
     "net.ipv4.ip_local_reserved_ports",
     "net.ipv4.ip_unprivileged_port_start",
@@ -52,6 +55,11 @@ pub fn verdict(pod: &Desired) -> Option<Verdict> {
 pub fn to_set(pod: &Desired) -> BTreeMap<String, &str> {
     let defaults = NETWORK_DEFAULTS.into_iter().map(|(name, value)| (name.to_owned(), value));
     defaults.chain(asked(pod)).filter(|(name, _)| objection(pod, name).is_none()).collect()
+}
+
+/// Those of its network namespace that the pod itself asks for.
+pub fn of_network(pod: &Desired) -> impl Iterator<Item = (String, &str)> {
+    asked(pod).filter(|(name, _)| name.starts_with("net.") && objection(pod, name).is_none())
 }
 
 #[cfg(test)]

@@ -106,6 +106,18 @@ impl Sandbox {
         })
     }
 
+    /// Sets one sysctl of the network namespace, which the users `ids` own if the host's do not.
+    pub fn set_network_sysctl(
+        &self,
+        name: &str,
+        value: &str,
+        ids: Option<IdRange>,
+    ) -> io::Result<()> {
+        on_a_thread(|| {
+            self.enter(&[Namespace::Network]).and_then(|()| sysctl::set(name, value, ids))
+        })
+    }
+
     /// Makes sure of a PID namespace for the containers to share. One ends with its init, which
     /// runs in `cgroup`, so call this before each launch.
     pub fn share_processes(&self, cgroup: &Cgroup, ids: Option<IdRange>) -> io::Result<()> {

@@ -11,9 +11,12 @@ use serde_json::Value;
 use super::options::{self, Downloads, NodeFlags, Options};
 
 const NODE_KEYS: [&str; 3] = ["labels", "taints", "volumes"];
-const CLUSTER_KEYS: [&str; 12] = [
+const CLUSTER_KEYS: [&str; 15] = [
     "nodes",
     "ports",
+    "network",
+    "noServices",
+    "noDns",
     "routing",
     "noIngress",
     "podRange",
@@ -66,6 +69,9 @@ fn cluster(top: &Field, count_flag: Option<u8>) -> Options {
         node: node_flags(top, &exists),
         each_node,
         inherited: NodeFlags::default(),
+        network: top.get("network").parse(|text| Ok(text.parse()?)),
+        no_services: top.get("noServices").switch(),
+        no_dns: top.get("noDns").switch(),
         routing: top.get("routing").parse(|text| Ok(text.parse()?)),
         no_ingress: top.get("noIngress").switch(),
         pod_range: top.get("podRange").parse(|text| RangeKind::PODS.parse(text)),

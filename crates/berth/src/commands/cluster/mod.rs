@@ -131,6 +131,9 @@ pub fn run(command: Command, context: &Context) -> anyhow::Result<ExitCode> {
             };
             showing(async |show| cluster.create(create, show, interrupt(options.timeout)).await)?;
             announce(&cluster, began, options.merge_kubeconfig)?;
+            if options.network == Some(berth_network::NetworkKind::Cni) {
+                println!("\nIts nodes stay NotReady until you install a pod network.");
+            }
         }
         Command::List => list(context)?,
         Command::Kubeconfig { name } => {

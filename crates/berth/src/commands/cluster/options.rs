@@ -4,10 +4,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use berth_cluster::{
-    Argument, Cache, MOST_NODES, NodeSettings, Port, RangeKind, Scoped, Settings, Source, Volume,
+    Argument, Cache, MOST_NODES, NetworkSettings, NodeSettings, Port, RangeKind, Scoped, Settings,
+    Source, Volume,
 };
 use berth_manifest::{Label, Taint, quoted};
-use berth_network::{Ipv4Net, Routing};
+use berth_network::{Ipv4Net, NetworkKind, Routing};
 
 use crate::{Context, Usage};
 
@@ -28,6 +29,15 @@ pub struct Options {
     /// What the config file gives every node, where no flag replaces it.
     #[arg(skip)]
     pub inherited: NodeFlags,
+    /// What connects the pods: builtin, or cni for plugins that you then install [default: builtin]
+    #[arg(long, value_name = "KIND")]
+    pub network: Option<NetworkKind>,
+    /// Leave Services to kube-proxy, or to a network that replaces it
+    #[arg(long)]
+    pub no_services: bool,
+    /// Leave the cluster's names to a DNS server that you install
+    #[arg(long)]
+    pub no_dns: bool,
     /// How pods reach other nodes: direct, vxlan or auto [default: direct]
     #[arg(long, value_name = "MODE")]
     pub routing: Option<Routing>,
@@ -99,6 +109,9 @@ impl Options {
             },
             node: self.node,
             each_node: file.each_node,
+            network: self.network.or(file.network),
+            no_services: self.no_services || file.no_services,
+            no_dns: self.no_dns || file.no_dns,
             routing: self.routing.or(file.routing),
             no_ingress: self.no_ingress || file.no_ingress,
             pod_range: self.pod_range.or(file.pod_range),
@@ -119,6 +132,12 @@ impl Options {
         if let Some(absent) = self.node.named_nodes().find(|&node| node >= count) {
             return Err(Usage(no_such_node(absent, count)));
         }
+        let kind = self.network.unwrap_or_default();
+        if kind == NetworkKind::Cni && self.routing.is_some() {
+            return Err(Usage(
+                "routing is for the builtin network: with cni, the plugins route".into(),
+            ));
+        }
         let node = |index: Option<u8>| {
             let own = index.and_then(|index| self.each_node.get(usize::from(index)));
             (NodeSettings::default().with(self.inherited.of(index)))
@@ -129,6 +148,7 @@ impl Options {
             nodes: (0..count).map(Some).map(node).collect(),
             later_nodes: node(None),
             ports: self.ports.clone(),
+            network: NetworkSettings { kind, no_services: self.no_services, no_dns: self.no_dns },
             routing: self.routing.unwrap_or(Routing::Direct),
             no_ingress: self.no_ingress,
             pod_range: self.pod_range,

@@ -116,13 +116,17 @@ pub async fn serve(tenant: &Tenant) {
     let (namespaces, ranges) = (view.namespaces.follow(), view.service_ranges.follow());
     let mut network = tenant.network.watch_vpc();
     let zone = watch::Sender::new(Zone::new(&settings.domain));
-    let (mut server, mut trouble) = (None, None);
+    let (mut server, mut trouble, is_on) = (None, None, tenant.network.serves_dns());
     dns.wants_relay
         .fetch_or(RelayInUse::load_live(&relay_record(tenant)).is_some(), Ordering::Relaxed);
     loop {
         let round = dns.barrier.begin();
         drop(ranges.take());
-        let (cluster, is_settled) = objects::dns_address(settings.address, view);
+        let (cluster, is_settled) = match settings.address {
+            // Both the server and the way to it are other programs'.
+            Some(address) if !is_on && !tenant.network.serves_services() => (Some(address), true),
+            chosen => objects::dns_address(chosen, view),
+        };
         zone.send_modify(|zone| {
             services.take().iter().for_each(|change| objects::change_service(zone, change));
             slices.take().iter().for_each(|change| objects::change_slice(zone, change));
@@ -135,7 +139,8 @@ pub async fn serve(tenant: &Tenant) {
                 && view.namespaces.listing() != Listing::Pending;
         });
 
-        if let Ok(vpc) = tenant.network.vpc() {
+        let is_needed = is_on || dns.wants_relay.load(Ordering::Relaxed);
+        if let Some(vpc) = tenant.network.vpc().ok().filter(|_| is_needed) {
             let fault = listen(tenant, &vpc, &zone, &mut server).err();
             if let Some(fault) = fault.as_ref().filter(|_| fault != trouble) {
                 tracing::warn!("{fault}");
@@ -143,7 +148,7 @@ pub async fn serve(tenant: &Tenant) {
             }
             trouble = fault;
         }
-        let redirect = (cluster.zip(server.as_ref()))
+        let redirect = (cluster.zip(server.as_ref()).filter(|_| is_on))
             .map(|(address, server)| Redirect { address, server: server.address() });
         let relay = server.as_ref().and_then(Server::relay);
         publish(&dns.redirect, redirect);

@@ -18,6 +18,7 @@ use berth_fault::{Code, Fault};
 use berth_network::policy::{Enforcer, Ruleset};
 
 use self::inputs::{Inputs, awaited};
+pub(super) use self::spec::Spec;
 use super::barrier::Barrier;
 use crate::pod::PodContext;
 use crate::source::Event;

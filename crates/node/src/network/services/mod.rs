@@ -44,6 +44,12 @@ impl Services {
         }
     }
 
+    /// For an adopted pod whose ports a plugin forwards. They stay taken.
+    pub fn leave_to_plugin(&self, pod: &PodKey) {
+        self.holdings
+            .send_modify(|all| all.get_mut(pod).into_iter().for_each(|own| own.address = None));
+    }
+
     /// Called before a pod gets its link. Takes its host ports, and waits until the kernel has
     /// them and every Service that the node has seen.
     pub async fn admit(&self, pod: &PodContext) -> Result<(), Fault> {
@@ -71,6 +77,11 @@ impl Services {
 
     /// Called once a pod has its link.
     pub async fn attached(&self, pod: &PodContext, address: Ipv4Addr) -> Result<(), Fault> {
+        if let Some(cni) = &pod.tenant.network.cni {
+            // Only now is the address known, which the table needs for its host ports and hairpins.
+            let address = Some(address).filter(|_| !cni.forwards_ports_of(&pod.key));
+            return self.admit(&PodContext { address, ..pod.clone() }).await;
+        }
         if HostPort::all_of(&pod.desired).iter().any(HostPort::is_on_loopback) {
             pod.tenant.network.vpc()?.route_loopback(address).await?;
         }

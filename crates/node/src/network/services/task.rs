@@ -3,6 +3,7 @@
 //! Nothing limits its rate. What arrives during one transaction makes up the next.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use berth_daemon::SERVICE_LABEL;
@@ -27,7 +28,7 @@ pub async fn serve(tenant: &Tenant) {
     let (mut vpc, mut redirect) = (network.watch_vpc(), network.dns.watch_redirect());
     let (barrier, mut holdings) =
         (&network.services.barrier, network.services.holdings.subscribe());
-    let mut task = Task::new(tenant);
+    let (mut task, mut leases) = (Task::new(tenant), network.watch_leases());
     loop {
         tokio::select! {
             () = task.services.changed() => {}
@@ -36,6 +37,7 @@ pub async fn serve(tenant: &Tenant) {
             () = tokio::time::sleep(RETRY), if task.failure.is_some() => {}
             _ = redirect.changed() => {}
             _ = holdings.changed() => {}
+            _ = leases.changed(), if network.cni.is_some() => {}
             _ = vpc.changed() => vpc.mark_changed(),
         }
         if vpc.borrow_and_update().has_changed() {
@@ -67,6 +69,8 @@ struct Task<'a> {
     holdings: Holdings,
     redirect: Option<Redirect>,
     claims: Claims,
+    /// Under plugins, the pods that the proxy has been told of.
+    pods: BTreeSet<Ipv4Addr>,
     health: HealthServers,
     /// `None` when the table is to be written afresh.
     proxy: Option<Proxy>,
@@ -84,6 +88,7 @@ impl<'a> Task<'a> {
             holdings: Holdings::new(),
             redirect: None,
             claims: Claims::default(),
+            pods: BTreeSet::new(),
             health: HealthServers::default(),
             proxy: None,
             failure: None,
@@ -92,6 +97,9 @@ impl<'a> Task<'a> {
 
     fn take_services(&mut self, vpc: &Vpc) {
         let view = self.tenant.source.view();
+        if !self.tenant.network.serves_services() {
+            return drop((self.services.take(), self.slices.take()));
+        }
         // Without the slices we could only refuse what another proxy on this host may serve.
         if view.slices.listing() != Listing::Complete {
             return;
@@ -185,16 +193,26 @@ impl<'a> Task<'a> {
     }
 
     async fn apply(&mut self, vpc: &Vpc) -> Result<(), Fault> {
-        let is_current = self.proxy.is_some() && self.failure.is_none();
+        let network = &self.tenant.network;
+        let leases =
+            network.cni.as_ref().map(|_| network.leases.borrow().values().copied().collect());
+        let old_pods = std::mem::replace(&mut self.pods, leases.unwrap_or_default());
+        let is_current = self.proxy.is_some() && self.failure.is_none() && old_pods == self.pods;
         let proxy = match &mut self.proxy {
             Some(proxy) => proxy,
             none => {
                 self.claims.touch_all();
-                none.insert(Proxy::new(vpc.namespace(), &self.tenant.network.tag, vpc.pod_range())?)
+                none.insert(match network.cni {
+                    Some(_) => Proxy::for_listed_pods(vpc.namespace(), &network.tag)?,
+                    None => Proxy::new(vpc.namespace(), &network.tag, vpc.pod_range())?,
+                })
             }
         };
         let changes = self.claims.take_changes();
-        if is_current && changes.is_empty() { Ok(()) } else { proxy.apply(changes).await }
+        if is_current && changes.is_empty() {
+            return Ok(());
+        }
+        proxy.apply_with(changes, self.pods.clone()).await
     }
 
     fn warn(&self, reason: &str, message: String) {

@@ -36,7 +36,7 @@ pub use self::standby::Standby;
 use self::statics::Statics;
 use super::{DataKey, Event, Lookup, Source, Token};
 use crate::key::{Origin, PodKey, TenantName};
-use crate::network::Site;
+use crate::network::{Delegation, Site};
 use crate::node::Node;
 use crate::pod::Desired;
 use crate::server::{self, Credentials};
@@ -52,6 +52,7 @@ pub struct Membership {
     /// What every node's pod range lies in, if that is known.
     pub cluster_ranges: Vec<IpNet>,
     pub routing: Routing,
+    pub delegation: Delegation,
     pub kubelet_port: u16,
     /// Given to the Node, unless it has them.
     pub labels: Vec<Label>,
@@ -84,6 +85,7 @@ pub async fn serve(
         pod_range,
         cluster_ranges,
         routing,
+        delegation,
         kubelet_port,
         labels,
         taints,
@@ -96,8 +98,9 @@ pub async fn serve(
     let source = Arc::new(ApiSource::connect(config, node.name.clone())?);
     let client = source.calls.client.clone();
     let uplink = Uplink::find(&Namespace::current()?, node.address, routing).await?;
-    let site = Site { uplink, pod_ranges: cluster_ranges };
+    let site = Site { uplink, pod_ranges: cluster_ranges, delegation };
     let tenant = Tenant::new(TenantName::system(), node, source.clone(), Some(site));
+    crate::network::start(&tenant).await?;
     let (never, ..) = tokio::join!(
         pods::follow(&source, &tenant),
         statics::follow_folder(&source, &tenant, static_pods),

@@ -266,6 +266,7 @@ impl Registration<'_> {
     /// They go with the status, so that no node sees a new address with an old subnet.
     fn annotations(&self) -> Value {
         let site = self.tenant.network.site.as_ref();
+        let site = site.filter(|site| site.delegation.pods.is_none());
         json!({REACH_ANNOTATION: site.map(|site| site.uplink.reach().to_string())})
     }
 
