@@ -4,6 +4,7 @@ mod cases;
 mod check;
 mod cluster_lifecycle;
 mod clusters;
+mod cni;
 mod dns;
 mod doctor;
 mod download;
