@@ -85,9 +85,12 @@ pub fn resolve(
 
     let mut mounts = standard(pod, member);
     let is_own = |path: &Path| own.iter().any(|mount| mount.destination() == path);
-    // A volume at /dev brings its own /dev/pts and the rest.
-    let is_replaced =
-        |path: &Path| is_own(path) || (path.starts_with("/dev") && is_own(Path::new("/dev")));
+    // A volume at /dev brings its own /dev/pts, and one at /sys/fs its own cgroups. Were it
+    // Bidirectional, as Calico's is, what we mounted on top would cover the host's too.
+    let is_replaced = |path: &Path| {
+        let is_kernels = |above: &&Path| above.starts_with("/dev") || above.starts_with("/sys");
+        is_own(path) || path.ancestors().filter(is_kernels).any(is_own)
+    };
     mounts.retain(|mount| !is_replaced(mount.destination()));
     mounts.extend(own);
     mounts.sort_by_key(|mount| mount.destination().components().count());

@@ -9,7 +9,7 @@ data:
        "capabilities": {"ipRanges": true}, "ipam": {"type": "host-local"}},
       {"type": "portmap", "capabilities": {"portMappings": true}},
       {"type": "bandwidth", "capabilities": {"bandwidth": true}},
-      {"type": "tuning", "sysctl": {"net.core.somaxconn": "777"}}]}
+      {"type": "tuning", "sysctl": {"net.ipv4.tcp_keepalive_time": "777"}}]}
 ---
 apiVersion: apps/v1
 kind: DaemonSet

@@ -191,7 +191,7 @@ fn real_errors_are_shown(site: &Site) {
             "CniOutputMalformed",
             "result, then failed ADD: port 7",
         ),
-        ("ptp env >/dev/null", "CniRepeatedAdd", "(eth0) already exists"),
+        ("ptp env >/dev/null", "CniRepeatedAdd", "duplicate allocation is not allowed"),
         (unprivileged, "CniAgentLacksPrivilege", "operation not permitted"),
         ("echo 'panic: nil map' >&2; exit 2", "CniPluginFailed", "failed ADD: panic: nil map"),
         ("echo done; exit", "CniOutputMalformed", "printed no result for ADD: done"),
@@ -263,16 +263,17 @@ fn a_del_is_owed(site: &Site) {
 
 fn a_full_range_leaves_the_node_ready(site: &Site) {
     // A mistake in the config fails the DEL too, until the config is corrected.
-    site.install(CONFIG, chain("1.0.0", "10.244.9.0/33", &[json!({"type": "ptp"})]));
-    site.await_event("dev-node-0", "CniConfigLoaded", &["ptp, CNI 1.0.0"]);
+    site.install(CONFIG, chain("0.4.0", "10.244.9.0/33", &[json!({"type": "ptp"})]));
+    site.await_event("dev-node-0", "CniConfigLoaded", &["ptp, CNI 0.4.0"]);
     site.start("only");
     site.await_held("only", "CniPluginFailed", &["invalid CIDR address", "DEL that must precede"]);
     site.install(CONFIG, chain("1.0.0", "10.244.9.0/30", &[json!({"type": "ptp"})]));
     assert_eq!(site.await_running("only"), "10.244.9.2");
 
-    ["extra", "spare"].into_iter().for_each(|name| site.start(name));
-    ["extra", "spare"]
-        .map(|name| site.await_held(name, "AddressRangeFull", &["10.244.9.1-10.244.9.2"]));
+    for name in ["extra", "spare"] {
+        site.start(name);
+        site.await_held(name, "AddressRangeFull", &["10.244.9.1-10.244.9.2"]);
+    }
     site.await_condition("Ready", "True", "KubeletReady");
     site.await_condition("NetworkUnavailable", "False", "Repaired");
     site.kube.run("delete pod spare");

@@ -23,7 +23,8 @@ fn a_daemonset_installs_the_reference_plugins() {
         assert_has(&message, &["/etc/cni/net.d has no .conflist", "Fix: install one"]);
 
         let ports = json!([{"containerPort": 80, "hostPort": 8080}]);
-        let mut web = pod("web", SERVE, json!({"container": {"ports": ports}}));
+        let mut web =
+            pod("web", SERVE, json!({"restartPolicy": "Always", "container": {"ports": ports}}));
         web["metadata"]["labels"] = json!({"app": "web"});
         web["metadata"]["annotations"] = json!({"kubernetes.io/ingress-bandwidth": "10M"});
         let service = json!({
@@ -62,12 +63,12 @@ fn seen_by(site: &Site, client: &str, target: &str) -> String {
 }
 
 fn the_chain_has_done_its_work(site: &Site, web: &str) {
-    let inside =
-        site.exec("web", "cat /proc/sys/net/core/somaxconn /etc/hosts; ping -c1 127.0.0.1");
+    let inside = site
+        .exec("web", "cat /proc/sys/net/ipv4/tcp_keepalive_time /etc/hosts; ping -c1 127.0.0.1");
     assert_has(&inside, &["777\n", &format!("{web}\tweb")]);
     assert_has(&site.sh("tc qdisc"), &["tbf", "rate 10Mbit"]);
     assert_has(&site.sh("iptables -t nat -S"), &[&format!("--to-destination {web}:80")]);
-    site.await_sh("curl -sSm 5 dev-node-0:8080/cgi-bin/me");
+    site.await_sh("curl -sSm 5 --noproxy dev-node-0 dev-node-0:8080/cgi-bin/me");
     assert!(!site.sh("nft list tables | grep services | xargs nft list").contains("8080"));
 
     // An agent that was there first sees each pod's namespace.
@@ -121,7 +122,7 @@ fn pods_keep_their_sandboxes(site: &Site, web: &str, near: &str) {
     site.kill_daemon();
     site.await_event("near", "NetworkCheckFailed", &["the plugin bridge failed CHECK"]);
     assert_eq!(seen_by(site, "later", "web"), later);
-    site.await_sh("curl -sSm 5 dev-node-0:8081/cgi-bin/me");
+    site.await_sh("curl -sSm 5 --noproxy dev-node-0 dev-node-0:8081/cgi-bin/me");
     assert_eq!(site.kube.get("pod/web")["status"]["containerStatuses"], before);
     assert_eq!(site.kube.get("pod/near")["status"]["podIP"], near);
 
@@ -136,9 +137,10 @@ fn a_reboot_frees_what_it_ends(site: &Site, web: &str) {
     for verb in ["stop", "start"] {
         run(&mut site.host.berth(&["cluster", verb, "dev"]));
     }
-    site.start("after");
-    let after = site.await_running("after");
-    assert_ne!(after, web);
+    let after = eventually("web to have a new sandbox", || {
+        let address = site.kube.get("pod/web")["status"]["podIP"].take();
+        address.as_str().filter(|now| *now != web).map(String::from).ok_or(address.to_string())
+    });
     site.await_sh(&format!("[ \"$(cd {LEASES}; ls -d */10.*)\" = pods/{after} ]"));
     site.await_sh("[ $(ls /run/netns | wc -l) = 1 ]");
 }
