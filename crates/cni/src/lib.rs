@@ -11,6 +11,8 @@ mod cause;
 mod config;
 mod folders;
 mod process;
+#[cfg(test)]
+mod tests;
 mod version;
 mod watch;
 

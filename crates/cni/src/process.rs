@@ -16,6 +16,8 @@ const KEPT: usize = 1 << 20;
 /// How long the pipes may stay open after the exit. A daemon that the plugin started holds them.
 const LINGER: Duration = Duration::from_millis(100);
 
+const MOST_SHOWN: usize = 8;
+
 /// Dropping it before it has exited kills its whole process group.
 pub struct Process {
     child: Child,
@@ -54,28 +56,27 @@ impl Process {
 
     /// What `/proc` shows of it: the programs that it waits for, and the addresses that it dials.
     pub fn doings(&self) -> Vec<String> {
-        let (mut family, mut doings) = (Vec::from_iter(self.child.id()), Vec::new());
-        let mut next = 0;
-        while let Some(&pid) = family.get(next).filter(|_| next < 8) {
-            if let Some(name) = read(pid, "comm").filter(|_| next > 0) {
+        let Some(leader) = self.pid() else { return Vec::new() };
+        let mut doings = Vec::new();
+        for pid in processes().filter(|&pid| group_of(pid) == Some(leader)).take(MOST_SHOWN) {
+            if let Some(name) = read(pid, "comm").filter(|_| pid != leader) {
                 doings.push(format!("it is waiting for the program {}", name.trim()));
             }
             doings.extend(dialled(pid).iter().map(|to| format!("it is trying to connect to {to}")));
-            for task in entries(&format!("/proc/{pid}/task")) {
-                let children = fs::read_to_string(task.path().join("children")).unwrap_or_default();
-                family.extend(children.split_whitespace().flat_map(str::parse::<u32>));
-            }
-            next += 1;
         }
         doings.dedup();
         doings
+    }
+
+    /// `None` once it has been reaped, so that its group cannot be another's.
+    fn pid(&self) -> Option<Pid> {
+        Pid::from_raw(self.child.id()?.cast_signed())
     }
 }
 
 impl Drop for Process {
     fn drop(&mut self) {
-        // It has no id once it has been reaped, so the group cannot be another's.
-        if let Some(group) = self.child.id().and_then(|id| Pid::from_raw(id.cast_signed())) {
+        if let Some(group) = self.pid() {
             _ = kill_process_group(group, Signal::KILL);
         }
     }
@@ -104,28 +105,38 @@ impl<P: AsyncRead + Unpin> Stream<P> {
 
 /// Kills each process that has `variable`, a `NAME=VALUE`, in its environment.
 pub fn kill_marked(variable: &str) {
-    for entry in entries("/proc") {
-        let pid = entry.file_name().to_str().and_then(|name| Pid::from_raw(name.parse().ok()?));
-        let Some(pid) = pid else { continue };
-        let environment = fs::read(entry.path().join("environ")).unwrap_or_default();
+    for pid in processes() {
+        let environment =
+            fs::read(format!("/proc/{}/environ", pid.as_raw_pid())).unwrap_or_default();
         if environment.split(|&byte| byte == 0).any(|each| each == variable.as_bytes()) {
             _ = kill_process(pid, Signal::KILL);
         }
     }
 }
 
+fn processes() -> impl Iterator<Item = Pid> {
+    entries("/proc").filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))
+}
+
+fn group_of(pid: Pid) -> Option<Pid> {
+    // The second field is the program's name, which may hold anything.
+    let stat = read(pid, "stat")?;
+    Pid::from_raw(stat.rsplit(')').next()?.split_whitespace().nth(2)?.parse().ok()?)
+}
+
 fn entries(folder: &str) -> impl Iterator<Item = fs::DirEntry> + use<> {
     fs::read_dir(folder).into_iter().flatten().flatten()
 }
 
-fn read(pid: u32, file: &str) -> Option<String> {
-    fs::read_to_string(format!("/proc/{pid}/{file}")).ok()
+fn read(pid: Pid, file: &str) -> Option<String> {
+    fs::read_to_string(format!("/proc/{}/{file}", pid.as_raw_pid())).ok()
 }
 
 /// Where the process has sent a SYN that is not yet answered.
-fn dialled(pid: u32) -> Vec<SocketAddrV4> {
+fn dialled(pid: Pid) -> Vec<SocketAddrV4> {
     const SYN_SENT: &str = "02";
-    let links = entries(&format!("/proc/{pid}/fd")).flat_map(|entry| entry.path().read_link());
+    let links = entries(&format!("/proc/{}/fd", pid.as_raw_pid()))
+        .flat_map(|entry| entry.path().read_link());
     let links: Vec<_> = links.map(|link| link.into_os_string()).collect();
     let parse = |line: &str| {
         let fields: Vec<_> = line.split_whitespace().collect();

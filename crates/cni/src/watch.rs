@@ -14,18 +14,23 @@ use crate::{Config, Folders};
 const SETTLE: Duration = Duration::from_millis(50);
 
 /// Wakes when something in the folders may have changed.
-pub struct Watcher(Option<pipe::Receiver>);
+pub struct Watcher {
+    notices: Option<pipe::Receiver>,
+    has_heard: bool,
+}
 
 impl Watcher {
     /// With the user's inotify instances used up, it never wakes.
     pub fn new() -> Self {
         let notices = inotify::init(CreateFlags::NONBLOCK | CreateFlags::CLOEXEC).ok();
-        Self(notices.and_then(|notices| pipe::Receiver::from_owned_fd_unchecked(notices).ok()))
+        let notices =
+            notices.and_then(|notices| pipe::Receiver::from_owned_fd_unchecked(notices).ok());
+        Self { notices, has_heard: false }
     }
 
     /// Call it before each look. A folder that is not there yet is watched from above.
     pub fn follow(&self, folders: &Folders) {
-        let Some(notices) = &self.0 else { return };
+        let Some(notices) = &self.notices else { return };
         let arrivals = WatchFlags::CREATE | WatchFlags::MOVE | WatchFlags::MOVE_SELF;
         let changes = WatchFlags::CLOSE_WRITE | WatchFlags::ATTRIB | WatchFlags::DELETE;
         for folder in folders.programs.iter().chain([&folders.config]) {
@@ -34,13 +39,16 @@ impl Watcher {
         }
     }
 
+    /// Loses no change if it is cancelled.
     pub async fn changed(&mut self) {
-        let mut events = vec![0; 64 << 10];
-        match &mut self.0 {
-            Some(notices) => _ = notices.read(&mut events).await,
+        match &mut self.notices {
+            _ if self.has_heard => {}
+            Some(notices) => _ = notices.read(&mut vec![0; 64 << 10]).await,
             None => std::future::pending().await,
         }
+        self.has_heard = true;
         tokio::time::sleep(SETTLE).await;
+        self.has_heard = false;
     }
 }
 

@@ -24,11 +24,8 @@ pub async fn check(tenant: &Tenant, cni: &Cni) {
     drop(timeout(CHECK_PERIOD, adopted).await);
     loop {
         let attached = cni.live.borrow().clone();
-        for (key, entry) in tenant.node.pods.of(&tenant.name) {
-            // A guest has taken its pod's address off eth0.
-            let is_guest =
-                entry.desired.borrow().spec().runtime_class_name.as_deref() == Some("vm");
-            let Some(attachment) = attached.get(&key.uid).filter(|_| !is_guest) else { continue };
+        for (key, _) in tenant.node.pods.of(&tenant.name) {
+            let Some(attachment) = attached.get(&key.uid) else { continue };
             let (mut live, caller) = (cni.live.subscribe(), cni.caller());
             let given_up = async {
                 let id = Some(&attachment.id);
