@@ -64,13 +64,6 @@ pub fn resolve(
             &wanted.mount_path,
             &format!("rbind,{propagation},{access}"),
         ));
-        // Calico and Cilium enter "the host" by way of process 1. On a node of a local cluster that
-        // is the real machine's init, so the daemon stands in for it.
-        if source == Path::new("/proc") && pod.node().images.pull_namespace.is_some() {
-            let (daemon, init) =
-                (format!("/proc/{}", std::process::id()), format!("{}/1", wanted.mount_path));
-            own.push(mount("bind", daemon.as_ref(), &init, &format!("bind,rprivate,{access}")));
-        }
     }
     if let Some(path) =
         member.spec.termination_message_path.as_deref().filter(|path| !path.is_empty())

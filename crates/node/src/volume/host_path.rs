@@ -1,11 +1,15 @@
 //! A path of the node, checked against the type that the pod expects of it.
 
 use std::fs::{self, DirBuilder, File};
+use std::io;
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, OpenOptionsExt};
-use std::path::{Component, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use berth_fault::{Code, Fault, OrFault};
 use k8s_openapi::api::core::v1::HostPathVolumeSource;
+use rustix::mount::{self, MountPropagationFlags};
+
+use super::propagation::Need;
 
 pub fn prepare(source: &HostPathVolumeSource) -> Result<PathBuf, Fault> {
     let (path, kind) =
@@ -49,4 +53,16 @@ pub fn prepare(source: &HostPathVolumeSource) -> Result<PathBuf, Fault> {
             .caused_by(&error)
             .fix("create it on the node, or use a type that ends in OrCreate")),
     }
+}
+
+/// Mounts `/proc` at `view`, with the daemon as process 1. Calico and Cilium enter "the host" by
+/// way of that process, and on a node of a local cluster it is the real machine's init.
+pub fn show_processes(view: &Path, need: Need) -> io::Result<()> {
+    berth_runtime::unmount(view)?;
+    fs::create_dir_all(view)?;
+    mount::mount_bind_recursive("/proc", view)?;
+    // Or the next mount would cover the node's own /proc/1 too.
+    mount::mount_change(view, MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+    mount::mount_bind("/proc/self", view.join("1"))?;
+    need.provide(view)
 }

@@ -12,7 +12,7 @@ pub mod provisioned;
 pub mod support;
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use berth_fault::{Code, Fault, OrFault};
 use jiff::Timestamp;
@@ -104,7 +104,14 @@ async fn write_one(pod: &PodContext, volume: &Volume, volumes: &Volumes) -> Resu
     let place = if let Some(claim) = claim::Claim::of(pod, volume) {
         claim.prepare().await?
     } else if let Some(source) = volume.host_path.clone() {
-        Place { path: blocking(move || host_path::prepare(&source)).await?, read_only: false }
+        let mut path = blocking(move || host_path::prepare(&source)).await?;
+        // Only a node of a local cluster pulls from a namespace other than its own.
+        if path == Path::new("/proc") && pod.node().images.pull_namespace.is_some() {
+            let view = pod.folder.memory_volume(&volume.name);
+            let show = move || host_path::show_processes(&view, need).map(|()| view);
+            path = blocking(show).await.or_fault(Code::VolumeSetupFailed, unwritable)?;
+        }
+        Place { path, read_only: false }
     } else {
         let (pod, volume) = (pod.clone(), volume.clone());
         let path = blocking(move || empty_dir::prepare(&pod, &volume, need)).await;
