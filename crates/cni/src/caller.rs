@@ -50,19 +50,24 @@ impl Caller<'_> {
         Ok(())
     }
 
-    /// Does nothing where the attachment's config has no CHECK.
-    pub async fn check(&self, attachment: &Attachment) -> Result<(), Fault> {
+    /// Fails if the plugin that made the interface does. What later ones say is only returned:
+    /// released versions of portmap and bandwidth fail the CHECK of a healthy pod.
+    pub async fn check(&self, attachment: &Attachment) -> Result<Vec<Fault>, Fault> {
         let allows = |config: &&Config| config.version >= Version::CHECK && !config.disable_check;
         let (Some(config), Some(result)) =
             (attachment.config.as_ref().filter(allows), &attachment.result)
         else {
-            return Ok(());
+            return Ok(Vec::new());
         };
-        for plugin in &config.plugins {
+        let mut doubts = Vec::new();
+        for (index, plugin) in config.plugins.iter().enumerate() {
             let extra = extras(plugin, attachment, Some(result));
-            self.call("CHECK", config, plugin, Some(attachment), extra).await?;
+            match self.call("CHECK", config, plugin, Some(attachment), extra).await {
+                Err(fault) if index == 0 => return Err(fault),
+                checked => doubts.extend(checked.err()),
+            }
         }
-        Ok(())
+        Ok(doubts)
     }
 
     /// Whether the plugins could serve an ADD. Before version 1.1 they cannot be asked.

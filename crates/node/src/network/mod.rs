@@ -81,6 +81,14 @@ pub async fn start(tenant: &Arc<Tenant>) -> Result<(), Fault> {
     Ok(())
 }
 
+/// Takes the Node's pod range. What comes of it is known to the node's ailments when this returns.
+pub async fn take_range(tenant: &Tenant, range: Ipv4Net) {
+    match &tenant.network.cni {
+        Some(cni) => cni.take_range(tenant, range.trunc()).await,
+        None => _ = tenant.network.open(range).await,
+    }
+}
+
 /// The parts of the network that are left to other programs.
 #[derive(Clone, Debug, Default)]
 pub struct Delegation {
@@ -140,10 +148,6 @@ impl PodNetwork {
     /// Brings the network up on `range`, unless it is up there already.
     pub async fn open(&self, range: Ipv4Net) -> Result<Arc<Vpc>, Fault> {
         let range = range.trunc();
-        if let Some(cni) = &self.cni {
-            cni.pod_range.send_if_modified(|old| old.replace(range) != Some(range));
-            return self.vpc();
-        }
         if let Some(vpc) = self.vpc().ok().filter(|vpc| vpc.pod_range() == range) {
             return Ok(vpc);
         }

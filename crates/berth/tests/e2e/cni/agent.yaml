@@ -28,7 +28,7 @@ spec:
       initContainers:
         - name: install
           image: localhost/busybox:test
-          command: [sh, -ec, "cd /reference; cp bridge ptp host-local portmap bandwidth tuning /hostbin/"]
+          command: [sh, -ec, "cd /reference; cp -f bridge ptp host-local portmap bandwidth tuning /hostbin/"]
           envFrom: [{ configMapRef: { name: absent, optional: true } }]
           securityContext: { capabilities: { drop: [ALL] } }
           volumeMounts:

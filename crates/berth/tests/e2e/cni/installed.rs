@@ -126,6 +126,8 @@ fn pods_keep_their_sandboxes(site: &Site, web: &str, near: &str) {
     assert_eq!(site.kube.get("pod/web")["status"]["containerStatuses"], before);
     assert_eq!(site.kube.get("pod/near")["status"]["podIP"], near);
 
+    assert_eq!(site.events("web", "NetworkCheckFailed"), "");
+
     // Each DEL goes to the network that had the ADD.
     site.kube.run("delete pod near later");
     site.await_sh(&format!("[ \"$(cd {LEASES}; ls -d */10.*)\" = pods/{web} ]"));

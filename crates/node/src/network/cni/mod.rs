@@ -52,7 +52,7 @@ pub struct Cni {
     settings: CniSettings,
     records: PathBuf,
     /// The Node's `podCIDR`, which few networks need from us.
-    pub pod_range: watch::Sender<Option<Ipv4Net>>,
+    pod_range: watch::Sender<Option<Ipv4Net>>,
     installed: watch::Sender<Result<Arc<Installed>, Fault>>,
     /// Wakes on any change in the folders: a new token is a repair, too.
     touched: watch::Sender<()>,
@@ -105,6 +105,12 @@ impl Cni {
     pub async fn start(&self, tenant: &Arc<Tenant>) {
         debts::recover(tenant, self);
         survey::look(tenant, self).await;
+    }
+
+    pub async fn take_range(&self, tenant: &Tenant, range: Ipv4Net) {
+        if self.pod_range.send_replace(Some(range)) != Some(range) {
+            survey::look(tenant, self).await;
+        }
     }
 
     /// Why no plugin can be called, if none can.

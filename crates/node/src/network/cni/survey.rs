@@ -24,7 +24,7 @@ const PACE: Duration = Duration::from_millis(200);
 const SHORT_DEADLINE: Duration = Duration::from_secs(5);
 
 pub async fn follow(tenant: &Tenant, cni: &Cni) {
-    let (mut watcher, mut range) = (Watcher::new(), cni.pod_range.subscribe());
+    let mut watcher = Watcher::new();
     loop {
         watcher.follow(&cni.settings.folders);
         look(tenant, cni).await;
@@ -39,7 +39,6 @@ pub async fn follow(tenant: &Tenant, cni: &Cni) {
         };
         tokio::select! {
             () = ask_and_rest => {}
-            _ = range.changed() => {}
             () = touch => {
                 look(tenant, cni).await;
                 cni.touched.send_replace(());

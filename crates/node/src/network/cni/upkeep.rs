@@ -34,10 +34,13 @@ pub async fn check(tenant: &Tenant, cni: &Cni) {
             tokio::select! {
                 biased;
                 () = given_up => {}
-                checked = caller.check(attachment) => if let Err(fault) = checked {
-                    let fault = fault.fix("if the pod's network does not work, delete the pod");
-                    tenant.source.announce(&key, Event::warning("NetworkCheckFailed", fault));
-                }
+                checked = caller.check(attachment) => match checked {
+                    Ok(doubts) => doubts.iter().for_each(|doubt| tracing::debug!("{key}: {doubt}")),
+                    Err(fault) => {
+                        let fault = fault.fix("if the pod's network does not work, delete the pod");
+                        tenant.source.announce(&key, Event::warning("NetworkCheckFailed", fault));
+                    }
+                },
             }
         }
         sleep(CHECK_PERIOD).await;

@@ -226,7 +226,7 @@ impl Registration<'_> {
             .find_map(|range| range.parse().ok());
         if let Some(range) = given.or(fallback_range) {
             // A failure becomes the Ready condition's message.
-            _ = self.tenant.network.open(range).await;
+            crate::network::take_range(self.tenant, range).await;
         }
         let shown = node
             .status
