@@ -81,7 +81,7 @@ fn the_chain_has_done_its_work(site: &Site, web: &str) {
 fn services_work(site: &Site, near: &str, far: &str) {
     assert_eq!(seen_by(site, "near", "web"), near);
     assert_eq!(seen_by(site, "far", "web.default.svc.cluster.local"), far);
-    assert_eq!(seen_by(site, "web", "web"), "10.244.0.1");
+    assert_eq!(seen_by(site, "web", "web.default"), "10.244.0.1");
     // By way of the node that does not have the endpoint, and so must hide the client.
     let other = site.kube.get("pod/far")["status"]["hostIP"].take();
     let other = other.as_str().unwrap();
