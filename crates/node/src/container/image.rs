@@ -6,7 +6,9 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Instant;
 
 use berth_fault::{Code, Fault, OrFault};
-use berth_image::{DiskCheck, Image, Keychain, Progress, PullOptions, Reference, Registries, Store};
+use berth_image::{
+    DiskCheck, Image, Keychain, Progress, PullOptions, Reference, Registries, Store,
+};
 use berth_network::Namespace;
 
 use crate::ailments::RECHECK;

@@ -84,7 +84,11 @@ fn runs_the_arktos_example(host: &Host, image: &str) {
     assert_eq!(host.apply(plain), "pod/vm1 unchanged\n");
 
     await_text(READY, || berth("logs -n kube-system vm1").output().unwrap());
-    let pod: Value = serde_json::from_str(&run(&mut berth("get pod -n kube-system vm1 -o json"))).unwrap();
-    assert_eq!(run(require("ssh", "openssh-client").args(ssh(&key, "root", &pod)).arg("hostname")), "vm1\n");
+    let pod: Value =
+        serde_json::from_str(&run(&mut berth("get pod -n kube-system vm1 -o json"))).unwrap();
+    assert_eq!(
+        run(require("ssh", "openssh-client").args(ssh(&key, "root", &pod)).arg("hostname")),
+        "vm1\n"
+    );
     assert_eq!(host.delete(example), "pod/vm1 deleted\n");
 }

@@ -58,6 +58,8 @@ pub fn check(lab: &Lab) {
     lab.await_boot("seeded");
     let seen = lab.ssh("seeded", &format!("hostname; cat /tmp/proof; {}", CHECK.0));
     assert_eq!(seen, format!("seeded\nscripted\n{}", CHECK.1));
-    super::await_text("absent", || lab.kubectl("get events --field-selector reason=KeyPairMissing"));
+    super::await_text("absent", || {
+        lab.kubectl("get events --field-selector reason=KeyPairMissing")
+    });
     lab.kube.run("delete pod seeded --wait=false");
 }
