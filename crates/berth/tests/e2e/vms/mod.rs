@@ -4,6 +4,7 @@ mod alone;
 mod controls;
 mod debian;
 mod disks;
+mod plugins;
 mod seeds;
 mod storage;
 
@@ -166,7 +167,8 @@ fn a_vm_is_a_pod_of_a_cluster() {
         lab.check_network(&web);
         has_what_the_pod_asks(&lab);
         is_confined();
-        has_a_console_and_ports(&lab);
+        has_a_console(&lab);
+        forwards_a_port(&lab);
         obeys_policy(&lab);
         outlives_its_daemon_and_its_link(&lab, &web);
         controls::check(&lab);
@@ -220,12 +222,14 @@ fn is_confined() {
     }
 }
 
-fn has_a_console_and_ports(lab: &Lab) {
+fn has_a_console(lab: &Lab) {
     succeeded(feed(&mut lab.kube.kubectl(&["attach", "-i", "web"]), "echo $((6 * 7))th\n"));
     await_text("42th", || lab.kubectl("logs web"));
     let (status, _, errors) = parts(lab.kubectl("exec web -- true"));
     assert!(status != 0 && errors.contains("log in with ssh"), "{errors}");
+}
 
+fn forwards_a_port(lab: &Lab) {
     let forward = Listener::start(&mut lab.kube.kubectl(&["port-forward", "web", ":80"]));
     let page = run(require("curl", "curl").arg("-sS").arg(forward.address.to_string()));
     assert_eq!(page, "hello from web\n");

@@ -39,4 +39,3 @@ berth_mount() {
     fi
     mount -o bind "$whole/$3" "$2"
 }
-
