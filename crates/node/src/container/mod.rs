@@ -249,7 +249,8 @@ pub fn read_log_tail(log: &Path) -> Option<String> {
 /// Tells that the container is being stopped, and runs its preStop hook.
 pub async fn before_stop(pod: PodContext, name: String, run: Run) {
     let member = pod.desired.member(&name);
-    let message = match run.superseded && !pod.desired.halted {
+    let has_changed = member.is_some_and(|member| crate::pod::is_outdated(member, &run));
+    let message = match run.superseded && has_changed {
         true => format!("Container {name} definition changed, will be restarted"),
         false => format!("Stopping container {name}"),
     };

@@ -110,6 +110,11 @@ pub fn restart_time(member: &Member, container: &Container) -> Option<Timestamp>
     Some(run.ended.as_ref()?.at + container.backoff())
 }
 
+/// Whether it takes a restart to honour what the container's spec now is.
+pub fn is_outdated(member: &Member, run: &Run) -> bool {
+    run.image != member.image() || resize::needs_restart(member, run)
+}
+
 /// Whether the containers after this init container or sidecar may start.
 pub fn has_initialized(member: &Member, container: &Container) -> bool {
     container.run.as_ref().is_some_and(|run| match member.role {
@@ -262,10 +267,7 @@ impl Planner<'_> {
         let Some(run) = running.filter(|run| run.stop.is_none()) else { return };
         if let Health::Failed(grace) = run.health {
             self.stop(member.name(), self.now, SignedDuration::from_secs(grace));
-        } else if run.image != member.image()
-            || resize::needs_restart(member, run)
-            || self.observed.guest.must_end(self.desired, run)
-        {
+        } else if is_outdated(member, run) || self.observed.guest.must_end(self.desired, run) {
             self.push(Step::Supersede(member.name().into()));
             self.stop(member.name(), self.now, self.desired.grace());
         }

@@ -312,6 +312,12 @@ impl View<'_> {
         let hindrance = self.hindrance(member).map(|(reason, message)| (reason, Some(message)));
         let (state, last) = match (run, hindrance) {
             (Some(run), Some(hindrance)) if restarts => (waiting(hindrance), Some(run)),
+            // The API server would never let it out of `terminated`, going by the restart policy.
+            (Some(run), None)
+                if restarts && (run.superseded || matches!(run.health, Health::Failed(_))) =>
+            {
+                (waiting((CREATING, None)), Some(run))
+            }
             (Some(run), _) if run.ended.is_none() && run.health == Health::Hooking => {
                 (waiting((CREATING, Some("its postStart hook has not returned".into()))), previous)
             }

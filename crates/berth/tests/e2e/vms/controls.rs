@@ -6,7 +6,7 @@ use berth_rig::scratch;
 use serde_json::{Value, json};
 
 use super::{Lab, await_text};
-use crate::host::{parts, succeeded};
+use crate::host::parts;
 
 pub fn berth_vm(lab: &Lab, arguments: &str) -> Output {
     let mut command = lab.host.berth(&["vm"]);
@@ -25,7 +25,12 @@ fn refused(output: Output, why: &str) {
 }
 
 pub fn check(lab: &Lab) {
-    let ask = |arguments| succeeded(berth_vm(lab, arguments));
+    let ask = |arguments| {
+        let (status, output, errors) = parts(berth_vm(lab, arguments));
+        let story = || lab.kube.run("describe pod web") + &lab.kube.run("logs web --tail=20");
+        assert!(status == 0, "{arguments}: {errors}{}", story());
+        output
+    };
     let refuse = |arguments, why| refused(berth_vm(lab, arguments), why);
     refuse("reboot client", "is not a virtual machine");
     needs_the_right_to_patch(lab);

@@ -282,6 +282,7 @@ fn a_stopped_vm_waits_whatever_its_restart_policy() {
     check(&mut machine, "Running: ");
     assert_eq!(answer(&machine, "VmAction"), "Failed reboot #1: the VM is not running");
     annotate(&mut machine, "power", "Running");
+    assert_eq!(waiting_reason(&machine), "ContainerCreating");
     check(&mut machine, "Running: launch app");
 }
 

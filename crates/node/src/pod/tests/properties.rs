@@ -1,5 +1,8 @@
 //! What must hold for any pod, whatever happens to it and in whatever order.
 
+use std::collections::BTreeSet;
+
+use k8s_openapi::api::core::v1::{ContainerStateTerminated, PodStatus};
 use proptest::prelude::*;
 use serde_json::json;
 
@@ -133,13 +136,27 @@ fn check_step(Machine { desired, observed, pending, .. }: &Machine, step: &Step)
     }
 }
 
+/// Those that the API server will never again let be shown as waiting or running.
+fn ended_for_good(desired: &Desired, status: &PodStatus) -> BTreeSet<String> {
+    let is_final = |ended: &ContainerStateTerminated| match desired.spec().restart_policy.as_deref()
+    {
+        Some("Never") => true,
+        Some("OnFailure") => ended.exit_code == 0,
+        _ => false,
+    };
+    let apps = status.container_statuses.iter().flatten();
+    apps.filter(|app| app.state.as_ref().unwrap().terminated.as_ref().is_some_and(is_final))
+        .map(|app| app.name.clone())
+        .collect()
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
     fn a_pod_is_always_safe_truthful_and_deletable(pod in pods(), happenings in happenings(), hooks_hang: bool) {
         let mut machine = Machine { hooks_hang, ..Machine::new(pod) };
-        let (mut final_phase, mut restarts) = (None, 0);
+        let (mut final_phase, mut restarts, mut ended) = (None, 0, BTreeSet::new());
         for happening in &happenings {
             happen(&mut machine, happening);
             machine.begin_all(check_step);
@@ -152,6 +169,8 @@ proptest! {
             prop_assert!(final_phase.is_none() || !machine.observed.is_active());
             let before = std::mem::replace(&mut restarts, all().map(|each| each.restart_count).sum());
             prop_assert!(restarts >= before);
+            let before = std::mem::replace(&mut ended, ended_for_good(&machine.desired, &status));
+            prop_assert!(ended.is_superset(&before), "the API server would refuse {status:#?}");
             for app in status.container_statuses.iter().flatten().filter(|app| app.ready) {
                 prop_assert!(machine.observed.container(&app.name).running().is_some());
             }
