@@ -56,7 +56,7 @@ pub async fn examine(kubelet: Option<&Kubelet>, exam: &mut Examination) {
             )),
         }
     }
-    let domains = values("search").last().into_iter().flatten().take(MAX_DOMAINS);
+    let domains = values("search").next_back().into_iter().flatten().take(MAX_DOMAINS);
     let label = format!("berth-{:016x}", RandomState::new().hash_one(0));
     let asked = domains.map(|domain| domain.trim_matches('.')).filter(|domain| !domain.is_empty());
     let asked = asked.map(async |domain| {

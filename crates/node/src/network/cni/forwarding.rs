@@ -44,8 +44,7 @@ pub fn explain_failure(
         let tail = blocking(move || read_log_tail(&log)).await;
         let command = spec.command.iter().chain(&spec.args).flatten();
         let line = (command.chain(&tail).flat_map(|text| text.lines()))
-            .filter(|line| MENTIONS.iter().any(|mention| line.to_lowercase().contains(mention)))
-            .last()?;
+            .rfind(|line| MENTIONS.iter().any(|mention| line.to_lowercase().contains(mention)))?;
         let summary = format!("the container needs IP forwarding, and {culprit} turned it off");
         let fault = Fault::new(Code::PodIpForwardOff, summary)
             .evidence(format!("{SYSCTL} is 0 in the pod's namespace"))
