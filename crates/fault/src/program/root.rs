@@ -11,7 +11,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, FileType, Mode, OFlags};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, PROC_SUPER_MAGIC};
 use rustix::io::Errno;
 
 /// As in the kernel.
@@ -83,6 +83,11 @@ impl Root {
             let open =
                 |flags| rustix::fs::openat(folder, &name, flags | OFlags::NOFOLLOW, Mode::empty());
             match FileType::from_raw_mode(mode) {
+                FileType::Symlink if rustix::fs::fstatfs(folder)?.f_type == PROC_SUPER_MAGIC => {
+                    let source = here.join(&name);
+                    let reason = "is a link of procfs, whose text need not say where it leads";
+                    return Err(io::Error::other(format!("{} {reason}", source.display())));
+                }
                 FileType::Symlink if links < MAX_LINKS => {
                     let target = rustix::fs::readlinkat(folder, &name, Vec::new())?;
                     let target = PathBuf::from(OsString::from_vec(target.into_bytes()));
