@@ -84,8 +84,9 @@ pub async fn watch(tenant: &Tenant) {
     loop {
         let found = probe(tenant).await;
         let old = network.api_address.unserved.send_replace(found.clone());
-        if let Some((_, fault)) = found.as_ref().filter(|_| failures % DIALS_BETWEEN_REMINDERS == 0)
-        {
+        // The evidence can grow: the API server's own address may be learnt after the first dial.
+        let is_news = found != old || failures % DIALS_BETWEEN_REMINDERS == 0;
+        if let Some((_, fault)) = found.as_ref().filter(|_| is_news) {
             tracing::warn!("{fault}");
             source.announce_node(Event::fault(fault));
             let pods = tenant.node.pods.of(&tenant.name).into_iter();
