@@ -135,7 +135,12 @@ fn check_a_held_pod(kube: &Kube) {
         json!({"container": mounted, "volumes": [{"name": "data", "configMap": {"name": "late"}}]}),
     ));
     await_output(kube, "get pod late", "ConfigMissing");
-    await_output(kube, "describe pod late", "configmap \"late\" not found. Fix: create it");
+    await_output(
+        kube,
+        "describe pod late",
+        "configmap \"late\" not found. Evidence: the pod needs it",
+    );
+    await_output(kube, "describe pod late", "Fix: create it in the namespace default");
     kube.run("create configmap late --from-literal=key=here");
     kube.await_field("pod/late", "/status/phase", "Running");
 }

@@ -109,12 +109,8 @@ fn a_foreground_run_succeeds_only_if_every_pod_does() {
             "initContainers": [{"name": "proxy", "image": BUSYBOX, "restartPolicy": "Always", "command": shell("sleep 600")}]});
         let (status, _, stderr) = parts(host.run(pod("held", "true", lacking)));
         assert_eq!(status, 1);
-        assert!(
-            stderr.contains(
-                "CreateContainerConfigError: configmap \"absent\" not found. Fix: create it"
-            ),
-            "{stderr}"
-        );
+        let cause = "CreateContainerConfigError: configmap \"absent\" not found.";
+        assert!(stderr.contains(cause) && stderr.contains("Fix: create it"), "{stderr}");
     });
 }
 
