@@ -14,8 +14,10 @@ TEST := BERTH_CACHE_DIR=$(BERTH_TEST_CACHE) $(CARGO) test --locked --workspace \
 build: ## Build target/release/berth
 	$(CARGO) build --locked --release -p berth
 
-demo: build ## Run examples/hello.yaml, and clean up
-	@$(SUDO) scripts/demo $(TARGET)/release/berth
+# Unoptimised, because that builds in a quarter of the time.
+demo: ## Run examples/hello.yaml, and clean up
+	$(CARGO) build --locked -p berth
+	@$(SUDO) scripts/demo $(TARGET)/debug/berth
 
 test: test-tools ## Install what the tests need, and run them
 	$(TEST)
