@@ -9,6 +9,10 @@ client in an image shapes a figure. It needs root, and must see the pods' proces
                 reaches the new backend; `spaced` leaves the proxy idle between edits
     addition    the same, for a Service and its EndpointSlice that are both new
     connection  opening and closing a TCP connection through a Service
+
+A shared machine's speed can halve from one minute to the next, which would hide any difference
+in the last figure and the first. So each alternates with a control that the node has no part in,
+the same on the client's loopback, and is given against that too.
 """
 
 import argparse
@@ -30,6 +34,7 @@ PORT = 8080
 CLONE_NEWNET = 0x40000000
 # Longer than kube-proxy's least period between two writes.
 SPACING_SECONDS = 1.2
+STREAM_SECONDS = 0.25
 now = time.monotonic
 
 
@@ -65,8 +70,9 @@ class Bench:
         self.await_backend(self.address)
 
     def run(self) -> Object:
+        streams = [(self.stream(self.backends[0]), self.stream(self.client)) for _ in range(60)]
         result = {
-            "throughput_gbit": round(statistics.median(self.stream() for _ in range(9)), 1),
+            "throughput": against_control(streams),
             "back_to_back": summary([self.change(0) for _ in range(20)]),
         }
         for count in self.options.services:
@@ -74,7 +80,7 @@ class Bench:
             result[f"at_{count}"] = {
                 "spaced": summary([self.change(SPACING_SECONDS) for _ in range(11)]),
                 "addition": summary([self.addition(SPACING_SECONDS) for _ in range(11)]),
-                "connection_us": self.connection(),
+                "connection": self.connections(),
             }
         return result
 
@@ -143,38 +149,40 @@ class Bench:
         return self.client.thread.submit(dial).result()
 
     def connect(self, address: str, patience: float) -> Pod | None:
-        """On the client's thread: return the backend that a new connection reaches."""
+        """On the client's thread: return the pod that a new connection reaches."""
         with socket.socket() as connection:
             # A reset leaves no socket behind in TIME_WAIT.
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             connection.setblocking(False)
             connection.connect_ex((address, PORT))
-            listeners = {backend.listener: backend for backend in self.backends}
+            listeners = {pod.listener: pod for pod in (self.client, *self.backends)}
             for listener in select.select(list(listeners), [], [], patience)[0]:
                 listener.accept()[0].close()
                 return listeners[listener]
         return None
 
-    def connection(self) -> float:
-        """Microseconds, at the median."""
+    def connections(self) -> Object:
+        """In microseconds."""
 
-        def once() -> float:
+        def once(address: str) -> float:
             began = now()
-            if not self.connect(self.address, 10):
-                raise TimeoutError(f"{self.address} did not answer")
-            return now() - began
+            if not self.connect(address, 10):
+                raise TimeoutError(f"{address} did not answer")
+            return 1e6 * (now() - began)
 
-        samples = self.client.thread.submit(lambda: [once() for _ in range(5000)]).result()
-        return round(1e6 * statistics.median(samples), 1)
+        def pairs() -> list[tuple[float, float]]:
+            return [(once(self.address), once(self.client.address)) for _ in range(5000)]
 
-    def stream(self) -> float:
-        """Gigabits a second, over one second."""
-        server, block = self.backends[0], bytearray(1 << 20)
+        return against_control(self.client.thread.submit(pairs).result())
+
+    def stream(self, server: Pod) -> float:
+        """Gigabits a second, from the client."""
+        block = bytearray(1 << 20)
 
         def send() -> None:
             with socket.create_connection((server.address, PORT), timeout=10) as connection:
                 connection.settimeout(None)
-                data, deadline = bytes(block), now() + 1
+                data, deadline = bytes(block), now() + STREAM_SECONDS
                 while now() < deadline:
                     connection.sendall(data)
 
@@ -187,6 +195,14 @@ class Bench:
             seconds = now() - began
         sent.result()
         return 8e-9 * received / seconds
+
+
+def against_control(pairs: list[tuple[float, float]]) -> Object:
+    """The medians of the samples, and of each as a percentage of the control that followed it."""
+    return {
+        "p50": round(statistics.median(sample for sample, _ in pairs), 1),
+        "percent": round(statistics.median(100 * sample / control for sample, control in pairs), 1),
+    }
 
 
 def endpoint_slice(service: str, addresses: list[str]) -> Object:

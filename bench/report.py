@@ -42,8 +42,9 @@ MEASURES = (
     Measure("Node memory (PSS), no pods", "idle.pss_mib", "MiB"),
     Measure("Node memory (PSS), {burst} pods", "loaded.pss_mib", "MiB", target=5),
     Measure("Node CPU, {burst} idle pods", "loaded.cpu_percent", "% of a core"),
+    Measure("Pod to pod, one TCP stream", "network.throughput.p50", "Gbit/s", more_is_better=True),
     Measure(
-        "Pod to pod, one TCP stream", "network.throughput_gbit", "Gbit/s", 1, more_is_better=True
+        "The same, against loopback", "network.throughput.percent", "%", 1, more_is_better=True
     ),
     Measure("Endpoint change to traffic, back to back", "network.back_to_back.p50_ms", "ms", 20),
     *(
@@ -51,7 +52,8 @@ MEASURES = (
         for label, key, unit in (
             ("Endpoint change to traffic", "spaced.p50_ms", "ms"),
             ("New Service to traffic", "addition.p50_ms", "ms"),
-            ("New connection", "connection_us", "µs"),
+            ("New connection", "connection.p50", "µs"),
+            ("New connection against loopback", "connection.percent", "%"),
         )
         for count in (500, 5000)
     ),
