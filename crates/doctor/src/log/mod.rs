@@ -1,28 +1,34 @@
 //! Findings from a log or a paste, in one pass and in bounded memory.
 //!
-//! Bytes are decoded, unescaped, and gathered into entries. `scan` notes the catalogue's signs in
-//! each entry, and at the end `verdict` weighs them.
+//! Bytes are decoded, unescaped, gathered into entries and sifted. On a second thread, `scan` notes
+//! the catalogue's signs in the entries that are left, and at the end `verdict` weighs them.
 
 mod entries;
 mod index;
 mod quote;
 mod scan;
+mod sieve;
 #[cfg(test)]
 mod tests;
 mod unescape;
 mod verdict;
 
 use std::io::{self, Read};
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::{panic, thread};
 
 use encoding_rs::{Encoding, UTF_16BE, UTF_16LE};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use self::entries::Entries;
 use self::scan::Scan;
+use self::sieve::{Sieve, Suspect};
 use self::unescape::Unescape;
 use crate::{Finding, Report};
 
 const CHUNK: usize = 64 * 1024;
+/// How far reading may run ahead of the scan.
+const CHUNKS_AHEAD: usize = 8;
 
 /// Reads `input` to its end. An archive, or any other file that is plainly not text, is an error.
 pub fn examine(mut input: impl Read) -> io::Result<Vec<Finding>> {
@@ -31,13 +37,26 @@ pub fn examine(mut input: impl Read) -> io::Result<Vec<Finding>> {
     if let Some(complaint) = not_text(&head) {
         return Err(io::Error::new(io::ErrorKind::InvalidData, complaint));
     }
-    let mut input = DecodeReaderBytesBuilder::new()
+    let input = DecodeReaderBytesBuilder::new()
         .encoding(utf16(&head))
         .bom_override(true)
         .utf8_passthru(true)
         .strip_bom(true)
         .build(head.chain(input));
-    let (mut unescape, mut entries, mut scan) = (Unescape::default(), Entries::new(), Scan::new());
+    let (sender, suspects) = sync_channel::<Vec<Suspect>>(CHUNKS_AHEAD);
+    let scanning = thread::Builder::new().spawn(move || {
+        let mut scan = Scan::new();
+        suspects.into_iter().flatten().for_each(|suspect| scan.entry(&suspect));
+        verdict::findings(&scan)
+    })?;
+    sift(input, sender)?;
+    Ok(scanning.join().unwrap_or_else(|cause| panic::resume_unwind(cause)))
+}
+
+/// Sends the suspects of each chunk. Only a panic ends the scan early, and joining it passes that on.
+fn sift(mut input: impl Read, scan: SyncSender<Vec<Suspect>>) -> io::Result<()> {
+    let (mut unescape, mut entries, mut sieve) =
+        (Unescape::default(), Entries::new(), Sieve::new());
     let (mut raw, mut text) = (vec![0; CHUNK], Vec::new());
     loop {
         let length = match input.read(&mut raw) {
@@ -47,10 +66,14 @@ pub fn examine(mut input: impl Read) -> io::Result<Vec<Finding>> {
         };
         text.clear();
         unescape.feed(&raw[..length], &mut text);
-        entries.feed(&text, &mut |entry| scan.entry(entry));
+        let mut suspects = Vec::new();
+        entries.feed(&text, &mut |entry| suspects.extend(sieve.sift(entry)));
+        if !suspects.is_empty() && scan.send(suspects).is_err() {
+            return Ok(());
+        }
     }
-    entries.finish(&mut |entry| scan.entry(entry));
-    Ok(verdict::findings(&scan))
+    entries.finish(&mut |entry| _ = scan.send(Vec::from_iter(sieve.sift(entry))));
+    Ok(())
 }
 
 /// The best finding in a short text.

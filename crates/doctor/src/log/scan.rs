@@ -8,8 +8,8 @@ use std::sync::LazyLock;
 use berth_fault::Code;
 use regex::bytes::Regex;
 
-use super::index::{Candidates, INDEX, Role, Watch};
-use crate::catalogue::pattern::squeeze;
+use super::index::{INDEX, Role, Watch};
+use super::sieve::Suspect;
 use crate::catalogue::{CATALOGUE, Kind, Sign};
 
 /// Entries kept for each sign and pod.
@@ -37,53 +37,41 @@ pub struct Sample {
 pub struct Scan {
     /// For each watch, what has been seen and is not over.
     samples: Vec<Vec<Sample>>,
-    /// Counts commands and described objects, whose lines are about one pod without naming it.
-    section: u64,
     hasher: RandomState,
-    squeezed: Vec<u8>,
-    candidates: Candidates,
 }
 
 impl Scan {
     pub fn new() -> Self {
         Self {
             samples: INDEX.watches.iter().map(|_| Vec::new()).collect(),
-            section: 0,
             hasher: RandomState::new(),
-            squeezed: Vec::new(),
-            candidates: Candidates::new(),
         }
     }
 
-    pub fn entry(&mut self, entry: &[u8]) {
+    pub fn entry(&mut self, suspect: &Suspect) {
         let index = &*INDEX;
-        self.section += u64::from(begins_section(entry));
-        squeeze(entry, &mut self.squeezed);
+        let Suspect { ref entry, ref squeezed, ref watches, section } = *suspect;
         let (mut pod, mut shared) = (None, None::<Rc<[u8]>>);
         let (mut matched, mut explained) = (None, false);
-        for &(watch, pattern) in self.candidates.find(entry, &self.squeezed) {
+        for &(watch, pattern) in watches {
             let Watch { sign, role } = &index.watches[watch];
             let unknown = matches!(role, Role::Sign { kind, .. } if kind.code == Code::Unknown);
             if matched == Some(watch)
                 || (unknown && explained)
-                || pattern.is_some_and(|pattern| !sign.text.0[pattern].is_match(&self.squeezed))
+                || pattern.is_some_and(|pattern| !sign.text.0[pattern].is_match(squeezed))
             {
                 continue;
             }
             matched = Some(watch);
-            if !sign.admits(&self.squeezed) {
+            if !sign.admits(squeezed) {
                 continue;
             }
-            let mut pod = || *pod.get_or_insert_with(|| subject(entry, self.section, &self.hasher));
+            let mut pod = || *pod.get_or_insert_with(|| subject(entry, section, &self.hasher));
             let subject = match role {
                 Role::Clue { name, ends } => {
                     explained |= *name == "noise";
                     for &ended in ends {
-                        recover(
-                            &mut self.samples[ended],
-                            sign.per_pod.then(&mut pod),
-                            self.section,
-                        );
+                        recover(&mut self.samples[ended], sign.per_pod.then(&mut pod), section);
                     }
                     None
                 }
@@ -94,8 +82,8 @@ impl Scan {
             };
             // Any one of the entries that are compared with a listing may be the odd one out.
             let keep = if sign.missing_from.is_some() { MAX_OPEN } else { MAX_SAMPLES };
-            note(&mut self.samples[watch], keep, subject, self.section, || {
-                Rc::clone(shared.get_or_insert_with(|| Rc::from(entry)))
+            note(&mut self.samples[watch], keep, subject, section, || {
+                Rc::clone(shared.get_or_insert_with(|| Rc::from(&entry[..])))
             });
         }
     }
@@ -141,14 +129,6 @@ fn note(
         Some(sample) => sample.count += 1,
         None => samples.push(Sample { entry: entry(), subject, section, count: 1 }),
     }
-}
-
-/// Whether the entry begins with a shell's prompt, or with a heading of `kubectl describe`.
-fn begins_section(entry: &[u8]) -> bool {
-    let head = &entry[..entry.len().min(48)];
-    head.starts_with(b"Name:")
-        || head.starts_with(b"Events:")
-        || memchr::memchr2_iter(b'$', b'#', head).any(|at| head.get(at + 1) == Some(&b' '))
 }
 
 fn subject(entry: &[u8], section: u64, hasher: &RandomState) -> u64 {
