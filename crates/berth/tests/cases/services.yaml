@@ -141,6 +141,7 @@
     - {exec: 'timeout 5 wget -qO- 127.0.0.1:18081 {{host}}:18081 | xargs', output: a b}
 
 - name: a guestbook of three tiers finds its parts by name
+  berthOnly: the stock node has no DNS server
   given:
     service/front: {spec: {selector: {tier: front}, ports: [{port: 80}]}}
     service/replica: {spec: {selector: {tier: replica}, ports: [{port: 80}]}}
