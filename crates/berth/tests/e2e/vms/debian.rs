@@ -42,8 +42,9 @@ fn boot(mut annotations: Value, fields: Value, command: &str) -> String {
     rest.unwrap_or_else(|| panic!("{seen}")).into()
 }
 
+/// Prints the data source, and the errors.
 const SOURCE: &str = "grep -o 'DataSource[A-Za-z]*' /var/lib/cloud/data/result.json; \
-    grep -c '\"errors\": \\[\\]' /var/lib/cloud/data/result.json";
+    sed -n '/errors/,/]/s/^ *//p' /var/lib/cloud/data/result.json";
 
 #[test]
 #[ignore = "its disk takes minutes to build, and to boot: run make test-cloud-init"]
@@ -53,7 +54,7 @@ fn nocloud_gives_keys_and_a_merged_cloud_config() {
         let fields = json!({"runcmd": "- echo first >>/order"});
         let command = format!("cat /order /note; {SOURCE}");
         let seen = boot(json!({"VirtletCloudInitUserData": own}), fields, &command);
-        assert_eq!(seen, "first\nsecond\né\nDataSourceNoCloud\n1\n");
+        assert_eq!(seen, "first\nsecond\né\nDataSourceNoCloud\n\"errors\": []\n");
     });
 }
 
@@ -65,6 +66,6 @@ fn a_config_drive_gives_keys_and_a_script() {
             json!({"VirtletCloudInitImageType": "configdrive", "VirtletDiskDriver": "virtio"});
         let fields = json!({"user-data": "#!/bin/sh\r\necho scripted >/proof\r\n"});
         let seen = boot(annotations, fields, &format!("cat /proof; {SOURCE}"));
-        assert_eq!(seen, "scripted\nDataSourceConfigDrive\n1\n");
+        assert_eq!(seen, "scripted\nDataSourceConfigDrive\n\"errors\": []\n");
     });
 }
