@@ -44,7 +44,7 @@ fn boot(mut annotations: Value, fields: Value, command: &str) -> String {
 
 /// Prints the data source, and the errors.
 const SOURCE: &str = "grep -o 'DataSource[A-Za-z]*' /var/lib/cloud/data/result.json; \
-    sed -n '/errors/,/]/s/^ *//p' /var/lib/cloud/data/result.json";
+    sed -n '/^ *}/d; /errors/,$s/^ *//p' /var/lib/cloud/data/result.json";
 
 #[test]
 #[ignore = "its disk takes minutes to build, and to boot: run make test-cloud-init"]
