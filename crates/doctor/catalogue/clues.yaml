@@ -166,3 +166,4 @@ noise:
     (Readiness probe failed|Startup probe failed|Still waiting on: "kubernetes"|context canceled)
     (Failed to read data from checkpoint|Failed to set rlimit on max file handles|The watchlist request ended with an error|Post-timeout activity|legacy-service-account-token-tracking)
     (apiserver was unable to write a|apiserver received an error that is not an metav1.Status|http: Handler timeout|container factory failed|TLS certificates not provided)
+    (Error proxying data from client to backend|Error proxying data from backend to client)

@@ -81,6 +81,7 @@
     - text: |
         error while loading shared libraries
         Error relocating {program}: {symbol}: symbol not found
+        {program}: symbol lookup error: ... undefined symbol
       without: |
         object file: Permission denied
       summary: "{program|a program} cannot load its shared libraries"

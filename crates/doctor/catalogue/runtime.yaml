@@ -140,6 +140,7 @@
         failed to stat parent: stat ...snapshots/...no such file or directory
         readlink /var/lib/...overlay...: (invalid argument|no such file or directory)
         (failed to get layer|error getting layer) ...layer does not exist
+        error recreating the missing symlinks
     - text: |
         parent snapshot ... does not exist: not found
         failed to get reader from content store: content digest ...: not found
@@ -235,6 +236,7 @@
   signs:
     - text: |
         unable to allocate file descriptor table
+        Not enough memory to allocate {count:number} entries for fdtab
       suspected: true
       confirmed-by: [huge-file-limit]
     - text: |
