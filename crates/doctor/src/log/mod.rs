@@ -1,7 +1,8 @@
 //! Findings from a log or a paste, in one pass and in bounded memory.
 //!
-//! Bytes are decoded, unescaped, gathered into entries and sifted. On a second thread, `scan` notes
-//! the catalogue's signs in the entries that are left, and at the end `verdict` weighs them.
+//! Bytes are decoded, unescaped, and gathered into entries. `sieve` drops those that can have none
+//! of the catalogue's signs, `scan` notes the signs in the rest, and at the end `verdict` weighs
+//! them. Reading, sifting and scanning each have threads of their own.
 
 mod entries;
 mod index;
@@ -14,7 +15,7 @@ mod unescape;
 mod verdict;
 
 use std::io::{self, Read};
-use std::sync::mpsc::{SyncSender, sync_channel};
+use std::sync::mpsc::sync_channel;
 use std::{panic, thread};
 
 use encoding_rs::{Encoding, UTF_16BE, UTF_16LE};
@@ -22,42 +23,62 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use self::entries::Entries;
 use self::scan::Scan;
-use self::sieve::{Sieve, Suspect};
+use self::sieve::Batch;
 use self::unescape::Unescape;
 use crate::{Finding, Report};
 
 const CHUNK: usize = 64 * 1024;
-/// How far reading may run ahead of the scan.
+/// How far one thread may run ahead of the next.
 const CHUNKS_AHEAD: usize = 8;
+/// Sifting is over half of the work.
+const SIEVES: usize = 2;
 
 /// Reads `input` to its end. An archive, or any other file that is plainly not text, is an error.
-pub fn examine(mut input: impl Read) -> io::Result<Vec<Finding>> {
+pub fn examine(input: impl Read) -> io::Result<Vec<Finding>> {
+    thread::scope(|scope| {
+        let start_sieve = |_| {
+            let (inbox, batches) = sync_channel::<Batch>(CHUNKS_AHEAD);
+            let (sifted, outbox) = sync_channel(CHUNKS_AHEAD);
+            scope.spawn(move || batches.iter().map(Batch::sift).try_for_each(|it| sifted.send(it)));
+            (inbox, outbox)
+        };
+        // The sieves take turns, so the scan sees the entries in the log's order.
+        let (mut inboxes, outboxes): (Vec<_>, Vec<_>) = (0..SIEVES).map(start_sieve).unzip();
+        let scanning = scope.spawn(move || {
+            let mut scan = Scan::new();
+            let sifted = outboxes.iter().cycle().map_while(|outbox| outbox.recv().ok());
+            sifted.for_each(|sifted| scan.add(&sifted));
+            verdict::findings(&scan)
+        });
+        read(input, move |batch| {
+            _ = inboxes[0].send(batch); // only a panic closes it, and the scope passes that on
+            inboxes.rotate_left(1);
+        })?;
+        Ok(scanning.join().unwrap_or_else(|cause| panic::resume_unwind(cause)))
+    })
+}
+
+/// The best finding in a text that is too short to be worth threads.
+pub(crate) fn recognise(text: &str) -> Option<Finding> {
+    let mut scan = Scan::new();
+    read(text.as_bytes(), |batch| scan.add(&batch.sift())).ok()?;
+    Report::new(verdict::findings(&scan)).findings().first().cloned()
+}
+
+fn read(mut input: impl Read, mut emit: impl FnMut(Batch)) -> io::Result<()> {
     let mut head = Vec::new();
     input.by_ref().take(1024).read_to_end(&mut head)?;
     if let Some(complaint) = not_text(&head) {
         return Err(io::Error::new(io::ErrorKind::InvalidData, complaint));
     }
-    let input = DecodeReaderBytesBuilder::new()
+    let mut input = DecodeReaderBytesBuilder::new()
         .encoding(utf16(&head))
         .bom_override(true)
         .utf8_passthru(true)
         .strip_bom(true)
         .build(head.chain(input));
-    let (sender, suspects) = sync_channel::<Vec<Suspect>>(CHUNKS_AHEAD);
-    let scanning = thread::Builder::new().spawn(move || {
-        let mut scan = Scan::new();
-        suspects.into_iter().flatten().for_each(|suspect| scan.entry(&suspect));
-        verdict::findings(&scan)
-    })?;
-    sift(input, sender)?;
-    Ok(scanning.join().unwrap_or_else(|cause| panic::resume_unwind(cause)))
-}
-
-/// Sends the suspects of each chunk. Only a panic ends the scan early, and joining it passes that on.
-fn sift(mut input: impl Read, scan: SyncSender<Vec<Suspect>>) -> io::Result<()> {
-    let (mut unescape, mut entries, mut sieve) =
-        (Unescape::default(), Entries::new(), Sieve::new());
-    let (mut raw, mut text) = (vec![0; CHUNK], Vec::new());
+    let (mut unescape, mut entries) = (Unescape::default(), Entries::new());
+    let (mut raw, mut text, mut batch) = (vec![0; CHUNK], Vec::new(), Batch::default());
     loop {
         let length = match input.read(&mut raw) {
             Ok(0) => break,
@@ -66,19 +87,12 @@ fn sift(mut input: impl Read, scan: SyncSender<Vec<Suspect>>) -> io::Result<()> 
         };
         text.clear();
         unescape.feed(&raw[..length], &mut text);
-        let mut suspects = Vec::new();
-        entries.feed(&text, &mut |entry| suspects.extend(sieve.sift(entry)));
-        if !suspects.is_empty() && scan.send(suspects).is_err() {
-            return Ok(());
-        }
+        entries.feed(&text, &mut |entry| batch.push(entry));
+        emit(batch.take());
     }
-    entries.finish(&mut |entry| _ = scan.send(Vec::from_iter(sieve.sift(entry))));
+    entries.finish(&mut |entry| batch.push(entry));
+    emit(batch);
     Ok(())
-}
-
-/// The best finding in a short text.
-pub(crate) fn recognise(text: &str) -> Option<Finding> {
-    Report::new(examine(text.as_bytes()).ok()?).findings().first().cloned()
 }
 
 /// UTF-16 with no byte order mark shows by its zeros: in a log, nearly every second byte.

@@ -9,7 +9,7 @@ use berth_fault::Code;
 use regex::bytes::Regex;
 
 use super::index::{INDEX, Role, Watch};
-use super::sieve::Suspect;
+use super::sieve::{Sifted, Suspect};
 use crate::catalogue::{CATALOGUE, Kind, Sign};
 
 /// Entries kept for each sign and pod.
@@ -48,9 +48,12 @@ impl Scan {
         }
     }
 
-    pub fn entry(&mut self, suspect: &Suspect) {
+    pub fn add(&mut self, sifted: &Sifted) {
+        sifted.suspects().for_each(|suspect| self.entry(suspect));
+    }
+
+    fn entry(&mut self, Suspect { entry, squeezed, watches, section }: Suspect) {
         let index = &*INDEX;
-        let Suspect { ref entry, ref squeezed, ref watches, section } = *suspect;
         let (mut pod, mut shared) = (None, None::<Rc<[u8]>>);
         let (mut matched, mut explained) = (None, false);
         for &(watch, pattern) in watches {
@@ -83,7 +86,7 @@ impl Scan {
             // Any one of the entries that are compared with a listing may be the odd one out.
             let keep = if sign.missing_from.is_some() { MAX_OPEN } else { MAX_SAMPLES };
             note(&mut self.samples[watch], keep, subject, section, || {
-                Rc::clone(shared.get_or_insert_with(|| Rc::from(&entry[..])))
+                Rc::clone(shared.get_or_insert_with(|| Rc::from(entry)))
             });
         }
     }

@@ -154,6 +154,22 @@ fn a_paste_may_be_buried_in_noise() {
 }
 
 #[test]
+fn the_order_of_entries_holds_across_chunks() {
+    let failure = "E0101 10:00:01.000000 1 kubelet.go:2] \"Container runtime network not ready\" \
+        message=\"cni plugin not initialized\"\n";
+    let repair = "I0101 10:00:09.000000 1 kubelet_node_status.go:3] \
+        \"Fast updating node status as it just became ready\"\n";
+    let chunks = |count: usize| NOISE.repeat(count * super::CHUNK / NOISE.len());
+    for (before, between) in [(0, 1), (1, 1), (0, 2), (1, 3)] {
+        let is_healthy = |first: &str, second: &str| {
+            let log = [&chunks(before), first, &chunks(between), second].concat();
+            report(log.as_bytes()).findings().is_empty()
+        };
+        assert!(is_healthy(failure, repair) && !is_healthy(repair, failure), "{before} {between}");
+    }
+}
+
+#[test]
 fn a_message_is_found_anywhere_in_a_huge_line() {
     let message = &b"error loading seccomp filter: errno 524"[..];
     for before in [8180, 15_350, 65_520, 200_000] {
