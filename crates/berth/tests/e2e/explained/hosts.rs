@@ -52,7 +52,7 @@ pub fn a_missing_cgroup_controller(site: &Site) {
     // Under v2 a controller has no mount of its own to take away.
     let (hide, restore) = match Path::new("/sys/fs/cgroup/memory").exists() {
         true => (
-            "mkdir /run/kept; mount --bind /sys/fs/cgroup/memory /run/kept; umount /sys/fs/cgroup/memory",
+            "mkdir /run/kept; mount --bind /sys/fs/cgroup/memory /run/kept; umount -l /sys/fs/cgroup/memory",
             "mount --bind /run/kept /sys/fs/cgroup/memory",
         ),
         false => (

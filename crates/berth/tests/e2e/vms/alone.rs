@@ -103,10 +103,12 @@ fn a_vm_that_cannot_start_says_why_and_containers_carry_on() {
         sh(&format!("mount --bind {} {qemu}", broken.display()));
         let blank = on_file("patient", &[0; 4096], 0o666);
         assert!(held(&host, "patient", "QemuUnusable").contains("it ended with 1"));
-        sh(&format!("umount {qemu}; mount --bind /dev/null {qemu}"));
+        // On top of the first, or a retry could find the real one in between.
+        sh(&format!("mount --bind /dev/null {qemu}"));
         assert!(held(&host, "patient", "QemuMissing").contains("qemu-system-x86"));
         assert_eq!(succeeded(host.run(pod("plain", "echo fine", json!({})))), "fine\n");
-        sh(&format!("umount {qemu}"));
+        // Lazily, because a retry may be running it.
+        sh(&format!("umount --lazy {qemu}; umount --lazy {qemu}"));
         host.await_running("patient");
         let length = |path| std::fs::metadata(path).unwrap().len();
         assert!(length(blank) >= length(SMALL.disk()), "the image was not copied to the root");
