@@ -318,6 +318,14 @@ catalogue! {
     /// The provider cannot plug this kind of network port.
     ProviderNetworkUnsupported,
 
+    // Tenants
+    /// The node refuses something that a tenant asked for.
+    TenantRuleBroken,
+    /// A tenant does not exist, or its control plane cannot be run or reached.
+    TenantUnavailable,
+    /// A pod's VPC, subnet, fixed address or bandwidth cannot be had.
+    NetworkRequestInvalid,
+
     // The doctor
     /// A node is not Ready, or no longer reports.
     NodeUnavailable,

@@ -15,6 +15,7 @@ mod intake;
 mod kind;
 pub mod limits;
 mod marks;
+pub mod network;
 mod object;
 mod path;
 pub mod placement;

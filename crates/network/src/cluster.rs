@@ -1,7 +1,8 @@
 //! What a node is told of its cluster. Addresses are of either family; only IPv4 is routed.
 
+use std::collections::BTreeMap;
 use std::fmt;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::str::FromStr;
 
 use ipnet::IpNet;
@@ -15,6 +16,8 @@ pub struct Cluster {
     pub pod_ranges: Vec<IpNet>,
     /// Traffic to these is refused unless something has translated it.
     pub service_ranges: Vec<IpNet>,
+    /// In a tenant's VPC: addresses outside every pod range, and the node that has each.
+    pub strays: BTreeMap<Ipv4Addr, Ipv4Addr>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

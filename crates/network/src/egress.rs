@@ -58,6 +58,11 @@ impl Uplink {
         self.reach
     }
 
+    /// As a tenant's router uses it.
+    pub(crate) fn tunnelled(self) -> Self {
+        Self { reach: Reach { routing: Routing::Vxlan, ..self.reach }, ..self }
+    }
+
     /// A running pod's MTU cannot follow the cluster, so it leaves room for any tunnel to come.
     pub(crate) fn pod_mtu(&self) -> u32 {
         match self.reach.routing {

@@ -8,6 +8,7 @@
 //! makes on a host carries its owner's tag, so the kernel alone shows what there is to undo.
 
 mod addresses;
+mod bandwidth;
 mod cluster;
 mod egress;
 mod fabric;
@@ -24,11 +25,13 @@ pub mod services;
 mod sweep;
 mod tag;
 pub mod tap;
+pub mod tenant;
 mod veth;
 mod vpc;
 mod worker;
 
 pub use addresses::Addresses;
+pub use bandwidth::Bandwidth;
 pub use cluster::{Cluster, NetworkKind, Peer, Reach, Routing};
 pub use egress::{Uplink, default_address};
 pub use features::features;

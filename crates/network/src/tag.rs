@@ -56,6 +56,22 @@ impl Tag {
     pub fn uplink(self) -> String {
         format!("{}uplink", self.link_prefix())
     }
+
+    /// How the host's end of every tenant's uplink starts.
+    pub fn router_prefix(self) -> String {
+        format!("t{:08x}", self.0)
+    }
+
+    pub fn router_link(self, id: u16) -> String {
+        format!("{}{id:04}", self.router_prefix())
+    }
+
+    /// As `pod_link`, for an address of any range. Its capital letter keeps the two apart.
+    pub fn subnet_link(self, address: Ipv4Addr) -> String {
+        const DIGITS: &[u8; 64] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_";
+        let digit = |place: u32| char::from(DIGITS[(address.to_bits() >> (6 * place)) as usize % 64]);
+        self.link_prefix().chars().chain((0..6).rev().map(digit)).collect()
+    }
 }
 
 #[cfg(test)]

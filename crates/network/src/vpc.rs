@@ -8,12 +8,13 @@ use berth_fault::{Code, Fault};
 use ipnet::Ipv4Net;
 use tokio::sync::Mutex;
 
-use crate::fabric::{Fabric, LOOPBACK, Part, tunnel};
+use crate::fabric::{Fabric, LOOPBACK, Part, Underlay, tunnel};
 use crate::netlink::Attempt;
 use crate::tag::Tag;
+use crate::veth::INNER_NAME;
 use crate::worker::Worker;
 use crate::{
-    Cluster, Namespace, Routing, Uplink, Watchdog, addresses, egress, netlink, ranges, sweep,
+    Bandwidth, Cluster, Namespace, Routing, Uplink, Watchdog, addresses, bandwidth, egress, netlink, ranges, sweep,
 };
 
 /// The gateway where plugins own the pod range. Pods reach it by their default route.
@@ -25,7 +26,9 @@ pub struct Vpc {
     tag: Tag,
     range: Ipv4Net,
     gateway: Ipv4Addr,
-    worker: Worker,
+    /// A tenant's, whose pods may have addresses outside its range.
+    is_router: bool,
+ worker: Worker,
     fabric: Arc<Mutex<Fabric>>,
 }
 
@@ -33,7 +36,7 @@ impl Vpc {
     /// Makes `namespace` the router of `pod_range`, or takes over from an earlier call without
     /// disturbing its pods. `tag` is 8 hex digits that no other network in the namespace uses.
     pub async fn open(namespace: &Namespace, tag: &str, pod_range: Ipv4Net) -> Result<Self, Fault> {
-        Self::start(namespace, tag, pod_range, None).await
+        Self::start(namespace, Tag::parse(tag)?, pod_range, None, None).await
     }
 
     /// The same, for a node that has [peers](Cluster::peers).
@@ -43,7 +46,7 @@ impl Vpc {
         pod_range: Ipv4Net,
         uplink: Uplink,
     ) -> Result<Self, Fault> {
-        Self::start(namespace, tag, pod_range, Some(uplink)).await
+        Self::start(namespace, Tag::parse(tag)?, pod_range, Some(uplink), None).await
     }
 
     /// What Services and DNS need on a node whose pods are somebody else's to connect: a range
@@ -59,16 +62,12 @@ impl Vpc {
             furnish(Fabric::new(&host, tag, range, gateway, uplink.pod_mtu())?).await
         };
         let fabric = worker.run(job).await?;
-        Ok(Self { namespace: namespace.clone(), tag, range, gateway, worker, fabric })
-    }
+        Ok(Self { namespace: namespace.clone(), tag, range, gateway, is_router: false, worker, fabric })
+}
 
-    async fn start(
-        namespace: &Namespace,
-        tag: &str,
-        pod_range: Ipv4Net,
-        uplink: Option<Uplink>,
+pub(crate) async fn start(namespace: &Namespace, tag: Tag, pod_range: Ipv4Net, uplink: Option<Uplink>, underlay: Option<Underlay>,
     ) -> Result<Self, Fault> {
-        let (tag, range) = (Tag::parse(tag)?, pod_range.trunc());
+        let (range, is_router) = (pod_range.trunc(), underlay.is_some());
         if !(8..=30).contains(&range.prefix_len()) {
             return Err(Fault::new(Code::NetworkSetupFailed, "the pod range has an unusable size")
                 .evidence(format!("it is {range}"))
@@ -89,11 +88,11 @@ impl Vpc {
                 None => egress::mtu(&links).await?,
             };
             let mut fabric = Fabric::new(&host, tag, range, gateway, mtu)?;
-            fabric.uplink = uplink;
+            (fabric.uplink, fabric.underlay, fabric.firewall.is_router) = (uplink, underlay, is_router);
             furnish(fabric).await
         };
         let fabric = worker.run(job).await?;
-        Ok(Self { namespace: namespace.clone(), tag, range, gateway, worker, fabric })
+        Ok(Self { namespace: namespace.clone(), tag, range, gateway, is_router, worker, fabric })
     }
 
     /// Starts to listen for damage.
@@ -124,14 +123,28 @@ impl Vpc {
     /// Whatever had that address before is cut off, so a failed attempt can be repeated.
     /// Unless a path pins the namespace, it is held until [`detach`](Self::detach).
     pub async fn attach(&self, pod: &Namespace, address: Ipv4Addr) -> Result<(), Fault> {
-        if !addresses::is_for_pods(self.range, address) {
+        let is_of_subnet = self.is_router && !self.range.contains(&address);
+if !addresses::is_for_pods(self.range, address) && !is_of_subnet {
             return Err(Fault::new(Code::NetworkSetupFailed, format!("no pod can have {address}"))
                 .evidence(format!("the node's pod range is {}", self.range))
                 .fix("delete the pod, so that its replacement gets a new address"));
         }
-        let (fabric, link) = (self.fabric.clone(), self.tag.pod_link(address));
+        let (fabric, link) = (self.fabric.clone(), self.link(address));
         let pod = pod.clone();
         self.worker.run(async move { fabric.lock().await.attach(link, &pod, address).await }).await
+    }
+
+    /// Limits the traffic of a pod that is attached. Can be repeated.
+    pub async fn limit(&self, pod: &Namespace, address: Ipv4Addr, Bandwidth { ingress, egress }: Bandwidth) -> Result<(), Fault> {
+        let ends = [(self.namespace.clone(), self.link(address), ingress), (pod.clone(), INNER_NAME.into(), egress)];
+        let job = async move {
+            for (namespace, link, rate) in ends {
+                let Some(rate) = rate else { continue };
+                bandwidth::limit(&netlink::links(&namespace)?, &link, rate).await?;
+            }
+            Ok(())
+        };
+        self.worker.run(job).await
     }
 
     /// All that a pod needs of us when plugins give it the rest.
@@ -146,7 +159,7 @@ impl Vpc {
 
     /// Takes on the repair of a pod that an earlier daemon attached. Any other is left alone.
     pub async fn adopt(&self, pod: &Namespace, address: Ipv4Addr) -> Result<(), Fault> {
-        let (fabric, link) = (self.fabric.clone(), self.tag.pod_link(address));
+        let (fabric, link) = (self.fabric.clone(), self.link(address));
         let pod = pod.clone();
         self.worker.run(async move { fabric.lock().await.adopt(link, &pod, address).await }).await
     }
@@ -154,7 +167,7 @@ impl Vpc {
     /// Lets connections that the node makes to 127.0.0.0/8 be translated to the pod at `address`.
     /// The guard still drops whatever the pod itself sends there.
     pub async fn route_loopback(&self, address: Ipv4Addr) -> Result<(), Fault> {
-        let (fabric, link) = (self.fabric.clone(), self.tag.pod_link(address));
+        let (fabric, link) = (self.fabric.clone(), self.link(address));
         self.worker.run(async move { fabric.lock().await.route_loopback(&link).await }).await
     }
 
@@ -163,7 +176,7 @@ impl Vpc {
     /// Only the route goes. Deleting the link would block for some 28 ms, and the kernel removes it
     /// in the background when the caller drops the pod's namespace.
     pub async fn detach(&self, address: Ipv4Addr) -> Result<(), Fault> {
-        let (fabric, link) = (self.fabric.clone(), self.tag.pod_link(address));
+        let (fabric, link) = (self.fabric.clone(), self.link(address));
         self.worker.run(async move { fabric.lock().await.detach(&link, address).await }).await
     }
 
@@ -183,6 +196,10 @@ impl Vpc {
     pub async fn remove(namespace: &Namespace, tag: &str) -> Result<(), Fault> {
         sweep::sweep(namespace, Tag::parse(tag)?).await
     }
+
+    fn link(&self, pod: Ipv4Addr) -> String {
+        if self.is_router && !self.range.contains(&pod) { self.tag.subnet_link(pod) } else { self.tag.pod_link(pod) }
+    }
 }
 
 /// Gives the host the gateway's address and the table.
@@ -190,6 +207,9 @@ async fn furnish(mut fabric: Fabric) -> Result<Arc<Mutex<Fabric>>, Fault> {
     let (range, address) = (fabric.range, fabric.gateway);
     fabric.fixtures =
         vec![Part::Up(LOOPBACK.into()), Part::Address { link: LOOPBACK.into(), address }];
+    // So that pods find the tenant's own node ports at the node's address, and nothing else.
+    let node = fabric.uplink.filter(|_| fabric.underlay.is_some());
+    fabric.fixtures.extend(node.map(|node| Part::Address { link: LOOPBACK.into(), address: node.address }));
     fabric.firewall.install(range, address).await?;
     fabric.settle().await
 }

@@ -13,6 +13,7 @@ use crate::pod::support::Unsupported;
 use crate::pod::{Desired, PendingResize, Verdict};
 use crate::pressure::{Pressure, Pressures};
 use crate::resources::{self, Qos};
+use crate::share::Share;
 
 /// What the cluster says of this node. Others may label it, taint it and give it resources.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -37,6 +38,13 @@ impl Offer {
                 .collect(),
         }
     }
+
+    /// The node's own word on what there is counts, and not the Node's, which may be stale or edited.
+    pub fn with_room(&self, room: Share) -> Self {
+        let mut offer = self.clone();
+        offer.allocatable.extend(room.amounts().map(|(name, amount)| (name.into(), amount)));
+        offer
+    }
 }
 
 /// Why a pod is turned down, under the kubelet's reason for it.
@@ -50,7 +58,7 @@ fn refusal(reason: impl Into<String>, why: impl std::fmt::Display) -> Refusal {
     Refusal { reason: reason.into(), message: format!("Pod was rejected: {why}") }
 }
 
-/// `others` are the pods that hold their share of the node.
+/// `others` are the tenant's pods that hold their share of the node.
 pub fn refuse(pod: &Desired, others: &[Arc<Desired>], offer: &Offer) -> Option<Refusal> {
     if let Some(Shortage { resource, why, .. }) = shortage(pod, others, offer) {
         return Some(refusal(format!("OutOf{resource}"), why));

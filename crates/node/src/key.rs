@@ -18,11 +18,32 @@ pub struct TenantName(String);
 impl TenantName {
     /// The tenant that owns the node, and whose network is the host's own.
     pub fn system() -> Self {
-        Self("system".into())
+        Self(berth_tenancy::SYSTEM.into())
+    }
+
+    /// Any other tenant. `None` if no tenant can have the name.
+    pub fn guest(name: &str) -> Option<Self> {
+        let name = berth_tenancy::check_name(name).ok().map(|()| Self(name.into()));
+        name.filter(|name| !name.is_system())
+    }
+
+    pub fn is_system(&self) -> bool {
+        self.0 == berth_tenancy::SYSTEM
+    }
+
+    /// Who pulls for it. Clusters share a store, and each may have a tenant of this name.
+    pub fn image_owner(&self, uid: &str) -> String {
+        format!("{self}/{uid}")
     }
 
     pub fn as_str(&self) -> &str {
         &self.0
+    }
+}
+
+impl fmt::Display for TenantName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
     }
 }
 
@@ -58,7 +79,7 @@ impl PodKey {
             tenant: tenant.clone(),
             namespace: plain(&pod.metadata.namespace)?,
             name: plain(&pod.metadata.name)?,
-            uid: plain(&pod.metadata.uid).filter(|uid| uid.len() <= 64)?,
+            uid: plain(&pod.metadata.uid).filter(|uid| uid.len() <= 64).filter(|uid| tenant.is_system() || Origin::of(uid) == Origin::Source)?,
         })
     }
 

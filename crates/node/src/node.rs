@@ -21,12 +21,12 @@ use crate::container::Images;
 use crate::counters::Counters;
 use crate::eviction::{self, EvictionPolicy};
 use crate::host::{self, Capacity};
-use crate::key::PodKey;
+use crate::key::{PodKey, TenantName};
+use crate::network::Ports;
 use crate::network::dns::DnsSettings;
 use crate::pods::Pods;
 use crate::pressure::Pressures;
-use crate::resources::Qos;
-use crate::stats::Meter;
+use crate::resources::{Qos, pods_cgroup};
 
 #[derive(Debug)]
 pub struct Settings {
@@ -122,7 +122,9 @@ pub struct Node {
     pub(crate) pods: Pods,
     pub(crate) cgroup: Cgroup,
     pub(crate) started: Timestamp,
-    pub(crate) meter: Meter,
+    pub(crate) ports: Ports,
+/// The other tenants of which it has anything, with commas between, once that is known.
+pub(crate) guests: watch::Sender<Option<String>>,
     pub(crate) counters: Counters,
     pub(crate) pressures: watch::Sender<Pressures>,
     pub(crate) ailments: Ailments,
@@ -157,7 +159,7 @@ impl Node {
         let origin = Cgroup::current().ok();
         let cgroup =
             Cgroup::claim(&folder.cgroup_record(), &format!("berth-{}", folder.tag()), "daemon")?;
-        Qos::create_cgroups(&cgroup)
+        Qos::create_cgroups(&pods_cgroup(&cgroup, &TenantName::system()))
             .or_fault(Code::CgroupUnusable, || "cannot create the pods' cgroups")?;
         mount_memory(&folder.memory())
             .or_fault(Code::StateUnusable, || format!("cannot mount a tmpfs in {shown}"))?;
@@ -180,12 +182,13 @@ impl Node {
                 turns: <_>::default(),
             },
             pods: Pods::recover(&folder, &runtime),
+ports: Ports::recall(&folder),
             folder,
             dns,
             runtime,
             cgroup,
             started: Timestamp::now(),
-            meter: Meter::default(),
+            guests: watch::Sender::default(),
             counters: Counters::default(),
             pressures: watch::Sender::default(),
             ailments: Ailments::default(),

@@ -10,11 +10,15 @@ use tokio::sync::watch;
 use crate::key::{PodKey, TenantName};
 use crate::node::NodeFolder;
 use crate::pod::{Desired, Observed, PodFolder, Verdict};
+use crate::share::Share;
 
 pub struct Pods {
     running: watch::Sender<BTreeMap<PodKey, Entry>>,
     /// Pods that an earlier daemon left, until their source speaks for them or fails to.
     recovered: Mutex<BTreeMap<PodKey, Observed>>,
+    admissions: Mutex<()>,
+    /// Tells that room has been taken or freed.
+    turnover: watch::Sender<()>,
 }
 
 #[derive(Clone)]
@@ -24,6 +28,22 @@ pub struct Entry {
 }
 
 impl Entry {
+    /// Takes a new version of the pod. Another thread may have passed sentence since it was made.
+    pub fn want(&self, mut new: Desired) {
+        self.desired.send_modify(|old| {
+            (new.sentence, new.halted) = (old.sentence.clone(), old.halted);
+            *old = Arc::new(new);
+        });
+    }
+
+    /// Whether it holds its share of the node.
+    fn occupies(&self) -> bool {
+        let desired = self.desired.borrow().clone();
+        let observed = self.observed.borrow();
+        let is_ending = observed.ending.is_some() || desired.sentence.is_some() || desired.is_settled();
+        observed.is_active() || !is_ending
+    }
+
     /// Ends the pod as Failed.
     pub fn condemn(&self, reason: &str, message: String) {
         let verdict = Verdict::Failed { reason: reason.into(), message };
@@ -72,7 +92,7 @@ impl Pods {
                 tracing::warn!("cannot remove the unrecorded container {id}: {error}");
             }
         }
-        Self { running: watch::Sender::default(), recovered: recovered.into() }
+        Self { running: watch::Sender::default(), recovered: recovered.into(), admissions: Mutex::default(), turnover: watch::Sender::default() }
     }
 
     pub fn recovered(&self) -> MutexGuard<'_, BTreeMap<PodKey, Observed>> {
@@ -91,17 +111,54 @@ impl Pods {
         self.running.borrow().get(key).cloned()
     }
 
-    /// The pods, of any tenant, that hold their share of the node.
-    pub fn occupants(&self, except: Option<&PodKey>) -> Vec<Arc<Desired>> {
+    /// Held from looking for room until taking it, since each tenant has a thread.
+    pub fn admission(&self) -> MutexGuard<'_, ()> {
+        self.admissions.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The pods of `tenant` that hold their share of the node.
+    pub fn occupants(&self, tenant: &TenantName, except: Option<&PodKey>) -> Vec<Arc<Desired>> {
         let running = self.running.borrow();
-        let occupies = |entry: &Entry| {
-            let (desired, observed) = (entry.desired.borrow(), entry.observed.borrow());
-            let is_ending =
-                observed.ending.is_some() || desired.sentence.is_some() || desired.is_settled();
-            observed.is_active() || !is_ending
-        };
-        let others = running.iter().filter(|(key, entry)| Some(*key) != except && occupies(entry));
-        others.map(|(_, entry)| entry.desired.borrow().clone()).collect()
+        let own = running.iter().filter(|(key, _)| key.tenant == *tenant && Some(*key) != except);
+        own.filter(|(_, entry)| entry.occupies()).map(|(_, entry)| entry.desired.borrow().clone()).collect()
+    }
+
+    /// What each pod of every other tenant holds, whether or not its source has spoken.
+    pub fn shares_of_others(&self, tenant: &TenantName) -> Vec<Share> {
+        let mut shares = Vec::from_iter(
+            (self.recovered().values())
+                .filter(|pod| pod.key.tenant != *tenant && (pod.is_active() || pod.ending.is_none()))
+                .map(|pod| pod.share),
+        );
+        let running = self.running.borrow();
+        let others = running.iter().filter(|(key, entry)| key.tenant != *tenant && entry.occupies());
+        shares.extend(others.map(|(_, entry)| Share::of(&entry.desired.borrow())));
+        shares
+    }
+
+    pub fn note_turnover(&self) {
+        self.turnover.send_replace(());
+    }
+
+    pub fn watch_turnover(&self) -> watch::Receiver<()> {
+        self.turnover.subscribe()
+    }
+
+    /// For a tenant whose workers have been dropped: its pods are as after a restart.
+    pub fn set_aside(&self, folder: &NodeFolder, tenant: &TenantName) {
+        let _turn = self.admission();
+        for (key, _) in self.of(tenant) {
+            if let Ok(Some(stored)) = Observed::load(&PodFolder::of(folder, &key).record()) {
+                self.recovered().insert(key.clone(), stored.value);
+            }
+            self.remove(&key);
+        }
+    }
+
+    /// For a tenant whose pods were set aside, and have been removed.
+    pub fn forget(&self, tenant: &TenantName) {
+        self.recovered().retain(|key, _| key.tenant != *tenant);
+        self.note_turnover();
     }
 
     /// Waits until any of `keys` is no longer on the node.

@@ -9,7 +9,7 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use oci_spec::runtime::{LinuxCpu, LinuxMemory, LinuxResources};
 use serde::{Deserialize, Serialize};
 
-use crate::key::PodKey;
+use crate::key::{PodKey, TenantName};
 use crate::pod::{Desired, Role};
 
 const CPU_PERIOD: i64 = 100_000;
@@ -72,6 +72,14 @@ fn peak(
         }
     }
     Some(peak)
+}
+
+/// The cgroup of all of a tenant's pods. That of `system` holds the others'.
+pub fn pods_cgroup(node: &Cgroup, tenant: &TenantName) -> Cgroup {
+    match tenant.is_system() {
+        true => node.child("pods"),
+        false => node.child(&format!("pods/tenant-{tenant}")),
+    }
 }
 
 /// What a cgroup is given.
@@ -169,29 +177,28 @@ impl Qos {
         }
     }
 
-    /// The cgroup that holds the pods of this class.
-    pub fn cgroup(self, node: &Cgroup) -> Cgroup {
-        node.child(match self {
-            Self::Guaranteed => "pods",
-            Self::Burstable => "pods/burstable",
-            Self::BestEffort => "pods/besteffort",
-        })
+    /// The cgroup that holds the pods of this class, among those of a [`pods_cgroup`].
+    fn cgroup(self, pods: &Cgroup) -> Cgroup {
+        match self {
+            Self::Guaranteed => pods.clone(),
+            Self::Burstable => pods.child("burstable"),
+            Self::BestEffort => pods.child("besteffort"),
+        }
     }
 
     pub fn pod_cgroup(self, node: &Cgroup, pod: &PodKey) -> Cgroup {
-        self.cgroup(node).child(&pod.slug())
+        self.cgroup(&pods_cgroup(node, &pod.tenant)).child(&pod.slug())
     }
 
-    pub fn create_cgroups(node: &Cgroup) -> io::Result<()> {
+    pub fn create_cgroups(pods: &Cgroup) -> io::Result<()> {
         for class in Self::ALL {
-            class.cgroup(node).create_branch()?;
+            class.cgroup(pods).create_branch()?;
         }
-        Self::BestEffort.weigh(node, 0)
+        Self::BestEffort.weigh(pods, 0)
     }
 
     /// Gives this class the share of CPU time that `request` thousandths of a CPU stand for.
-    pub fn weigh(self, node: &Cgroup, request: i64) -> io::Result<()> {
-        self.cgroup(node)
+    pub fn weigh(self, pods: &Cgroup, request: i64) -> io::Result<()> { self.cgroup(pods)
             .limit(&Allowance { cpu_request: request, ..Allowance::default() }.to_oci())
     }
 

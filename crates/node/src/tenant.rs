@@ -4,8 +4,9 @@
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
+use berth_runtime::Cgroup;
 use k8s_openapi::api::core::v1::Pod;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use crate::admission::{self, Offer, Refusal};
 use crate::key::{Origin, PodKey, TenantName};
@@ -13,8 +14,11 @@ use crate::network::{PodNetwork, Site};
 use crate::node::Node;
 use crate::pod::{Desired, Observed, PodFolder, worker};
 use crate::pods::Entry;
-use crate::resources::{self, Qos};
+use crate::resources;
+use crate::share::{self, Share};
 use crate::source::Source;
+use crate::stats::Meter;
+use crate::tenancy::{Lodging, rules};
 
 pub struct Tenant {
     pub name: TenantName,
@@ -23,6 +27,9 @@ pub struct Tenant {
     pub network: PodNetwork,
     /// What the tenant's cluster says of the node. With no cluster, every pod is admitted.
     pub offer: watch::Sender<Option<Offer>>,
+/// A pod was refused for want of room, so the scheduler needs news at once.
+pub shortage: Notify,
+pub meter: Meter,
 }
 
 impl Tenant {
@@ -40,7 +47,27 @@ impl Tenant {
         (node.pods.recovered().values())
             .filter(|observed| observed.key.tenant == name)
             .for_each(|observed| network.services.adopt(observed));
-        Arc::new(Self { name, node, source, network, offer: watch::Sender::default() })
+        Arc::new(Self { name, node, source, network, offer: watch::Sender::default(), shortage: Notify::new(), meter: Meter::default() }) }
+
+    /// `None` for `system`.
+    pub fn lodging(&self) -> Option<&Lodging> {
+        self.network.lodging()
+    }
+
+    /// That of all its pods.
+    pub fn cgroup(&self) -> Cgroup {
+        resources::pods_cgroup(&self.node.cgroup, &self.name)
+    }
+
+    /// Under which the image store keeps what it pulls.
+    pub fn image_owner(&self) -> String {
+        let own = |lodging: &Lodging| self.name.image_owner(&lodging.terms().uid);
+        self.lodging().map_or_else(|| self.name.to_string(), own)
+    }
+
+    fn desire(&self, pod: Pod) -> Desired {
+        let pod = Desired::new(pod);
+        if self.name.is_system() { pod } else { rules::confine(pod) }
     }
 
     /// Runs `pod`, or brings it up to date. One with a deletion timestamp is stopped.
@@ -52,16 +79,14 @@ impl Tenant {
             );
         };
         let Some(entry) = self.node.pods.get(&key) else {
-            return self.start(key, Desired::new(pod));
+            return self.start(key, self.desire(pod));
         };
         let held = entry.desired.borrow().clone();
         let wanted = held.updated(pod);
         let frees_room =
             wanted.is_settled() != held.is_settled() || !wanted.has_resources_of(&held);
-        entry.desired.send_replace(self.allocate(&key, wanted, &held).into());
-        if frees_room {
-            self.share_out();
-        }
+        self.allocate(&key, &entry, wanted, &held);
+if frees_room { self.share_out(); self.node.pods.note_turnover(); }
     }
 
     /// The source no longer has this pod. `last` is its final version, if that was seen.
@@ -110,45 +135,49 @@ impl Tenant {
     /// Whether `pod` is new, and would be turned down as things stand.
     pub fn would_refuse(&self, pod: &Pod) -> bool {
         let new = PodKey::of(&self.name, pod).filter(|key| self.node.pods.get(key).is_none());
-        new.is_some_and(|key| self.refuse(&key, &Desired::new(pod.clone())).is_some())
+        new.is_some_and(|key| self.refuse(&key, &self.desire(pod.clone())).is_some())
     }
 
     fn refuse(&self, key: &PodKey, pod: &Desired) -> Option<Refusal> {
         let offer = self.offer.borrow();
         let offer = offer.as_ref().filter(|_| pod.deletion.is_none() && !pod.is_settled())?;
-        admission::refuse_under(&crate::pressure::present(&self.node), pod)
-            .or_else(|| admission::refuse(pod, &self.node.pods.occupants(Some(key)), offer))
+        admission::refuse_under(&crate::pressure::present(&self.node), pod).or_else(|| {
+            let others = self.node.pods.occupants(&self.name, Some(key));
+            admission::refuse(pod, &others, &offer.with_room(Share::open_to(self)))
+        })
     }
 
-    fn allocate(&self, key: &PodKey, wanted: Desired, held: &Desired) -> Desired {
+    fn allocate(&self, key: &PodKey, entry: &Entry, wanted: Desired, held: &Desired) {
+        let _turn = self.node.pods.admission();
+        entry.want(self.allocation(key, wanted, held));
+    }
+
+    fn allocation(&self, key: &PodKey, wanted: Desired, held: &Desired) -> Desired {
         match &*self.offer.borrow() {
             Some(offer) if !wanted.has_resources_of(held) => {
-                admission::allocate(wanted, held, &self.node.pods.occupants(Some(key)), offer)
+                let others = self.node.pods.occupants(&self.name, Some(key));
+                admission::allocate(wanted, held, &others, &offer.with_room(Share::open_to(self)))
             }
             _ => wanted,
         }
     }
 
-    /// After room has been freed or taken: tries the resizes that had to wait, and weighs the
-    /// Burstable class by what its pods request, as the kubelet does.
-    fn share_out(&self) {
+    /// After room has been freed or taken: tries the resizes that had to wait, and weighs the pods.
+    pub fn share_out(&self) {
         for (key, entry) in self.node.pods.of(&self.name) {
             let held = entry.desired.borrow().clone();
             if let Some(wanted) = held.as_asked() {
-                entry.desired.send_replace(self.allocate(&key, wanted, &held).into());
+                self.allocate(&key, &entry, wanted, &held);
             }
         }
-        let pods = self.node.pods.occupants(None);
-        let burstable = pods.iter().filter(|pod| Qos::of(pod) == Qos::Burstable);
-        let request = burstable
-            .fold(0_i64, |sum, pod| sum.saturating_add(resources::pod_request(pod, "cpu")));
-        if let Err(error) = Qos::Burstable.weigh(&self.node.cgroup, request) {
-            tracing::warn!("cannot weigh the Burstable pods: {error}");
+        if let Err(error) = share::weigh(self) {
+            tracing::warn!("cannot weigh the pods of {}: {error}", self.name);
         }
     }
 
     fn start(self: &Arc<Self>, key: PodKey, desired: Desired) {
-        let recovered = self.node.pods.recovered().remove(&key);
+        let turn = self.node.pods.admission();
+let recovered = self.node.pods.recovered().remove(&key);
         // Only a finalizer keeps such a pod, and this node has already said its last word on it.
         let is_over = desired.is_settled()
             && desired.deletion.is_some_and(|deletion| deletion.grace.is_zero());
@@ -160,14 +189,17 @@ impl Tenant {
             .unwrap_or_else(|| Observed::new(key.clone(), &desired, jiff::Timestamp::now()));
         // A resize may have been asked for, or been waiting, while the daemon was down.
         let held = desired.as_running(&observed);
-        let has_share = Qos::of(&desired) != Qos::BestEffort;
-        let (desired, wanted) = watch::channel(self.allocate(&key, desired, &held).into());
+        let has_share = resources::Qos::of(&desired) != resources::Qos::BestEffort;
+        let (desired, wanted) = watch::channel(self.allocation(&key, desired, &held).into());
         let (seen, observed) = watch::channel(observed);
         let entry = Entry { desired, observed };
         if let Some(Refusal { reason, message }) = refusal {
-            entry.condemn(&reason, message);
+            if reason.starts_with("OutOf") { self.shortage.notify_one(); }
+entry.condemn(&reason, message);
         }
         self.node.pods.insert(key.clone(), entry);
+drop(turn);
+self.node.pods.note_turnover();
         if has_share {
             self.share_out();
         }
@@ -176,6 +208,7 @@ impl Tenant {
         tokio::spawn(async move {
             worker::run(tenant.clone(), wanted, seen).await;
             tenant.node.pods.remove(&key);
+tenant.node.pods.note_turnover();
             if has_share {
                 tenant.share_out();
             }

@@ -20,7 +20,7 @@ impl Fabric {
             Part::Claim(range) => return ranges::add(links, self.tag, *range).await,
             Part::Veth(link) => return self.reconnect(link).await,
             Part::Tunnel { link, mac, mtu } => {
-                tunnel::create(links, link, *mac, *mtu).await?;
+                tunnel::create(self, link, *mac, *mtu).await?;
                 return self.watch_link(link).await;
             }
             Part::Up(link) => links.set_link_up(link.as_str()).await,

@@ -20,6 +20,7 @@ use tokio::sync::Mutex;
 use self::part::Observed;
 pub(crate) use self::part::Part;
 use self::plan::{Path, Plan, ipv4};
+pub(crate) use self::tunnel::Underlay;
 use self::wire::Wire;
 use crate::firewall::{Firewall, Ranges};
 use crate::netlink::{self, Links};
@@ -42,6 +43,8 @@ pub(crate) struct Fabric {
     /// What the owner wants beside its wires.
     pub fixtures: Vec<Part>,
     pub uplink: Option<Uplink>,
+    /// Only a tenant's router has one.
+    pub underlay: Option<Underlay>,
     pub cluster: Option<Cluster>,
     /// By the name of the near end.
     wires: BTreeMap<String, Wire>,
@@ -73,6 +76,7 @@ impl Fabric {
             firewall: Firewall::open(namespace, tag)?,
             fixtures: Vec::new(),
             uplink: None,
+underlay: None,
             cluster: None,
             wires: BTreeMap::new(),
             held: BTreeSet::new(),
@@ -113,7 +117,8 @@ impl Fabric {
         let senders: BTreeSet<_> = tunnelled.map(|path| path.via).collect();
         let address = self.uplink.map(|uplink| uplink.address);
         let guarded = address.filter(|_| !senders.is_empty());
-        if let Some(address) = guarded {
+        // The host's gate guards a router's tunnel.
+        if let Some(address) = guarded.filter(|_| self.underlay.is_none()) {
             self.firewall.guard_tunnel(address, &senders).await?;
         }
         let absent = self.add_missing(&wanted, &seen, &mut faults).await;

@@ -6,7 +6,10 @@ use std::net::Ipv4Addr;
 use berth_fault::{Code, Fault};
 use nlink::netlink::devconf::AddrGenMode;
 use nlink::netlink::link::VxlanLink;
+use nlink::netlink::nftables::{CmpOp, Expr, PayloadBase, Register, Rule};
 
+use super::Fabric;
+use crate::Namespace;
 use crate::netlink::{self, Attempt, Links};
 
 pub(crate) const PORT: u16 = 4789;
@@ -20,20 +23,55 @@ pub(super) fn mac(node: Ipv4Addr) -> [u8; 6] {
     [0x0a, b'b', a, b, c, d]
 }
 
+/// The host that carries the tunnel of a tenant's router.
+pub(crate) struct Underlay {
+    pub host: Namespace,
+    pub tunnel_id: u32,
+}
+
 /// Replaces any link of that name. It is bound to no other link, so it outlives the uplink.
-pub(super) async fn create(links: &Links, name: &str, mac: [u8; 6], mtu: u32) -> Result<(), Fault> {
-    let [_, _, node @ ..] = mac;
-    // With a checksum in the outer header, a receiver without tunnel offloads can still use GRO.
-    let link = VxlanLink::new(name, ID).port(PORT).local(node.into()).udp_csum(true);
-    netlink::delete_link(links, name).await?;
-    match links.add_link(link.learning(false).address(mac).mtu(mtu)).await {
-        Err(error) if error.errno() == Some(libc::EOPNOTSUPP) => return Err(missing(&error)),
-        result => result.to(|| format!("create the tunnel {name}, with VXLAN id {ID}"))?,
+pub(super) async fn create(
+    fabric: &Fabric,
+    name: &str,
+    mac: [u8; 6],
+    mtu: u32,
+) -> Result<(), Fault> {
+    let ([_, _, node @ ..], links) = (mac, &fabric.links);
+    let id = fabric.underlay.as_ref().map_or(ID, |underlay| underlay.tunnel_id);
+    let add = async |links: &Links| {
+        // With a checksum in the outer header, a receiver without tunnel offloads can still use GRO.
+        let link = VxlanLink::new(name, id).port(PORT).local(node.into()).udp_csum(true);
+        netlink::delete_link(links, name).await?;
+        match links.add_link(link.learning(false).address(mac).mtu(mtu)).await {
+            Err(error) if error.errno() == Some(libc::EOPNOTSUPP) => Err(missing(&error)),
+            result => result.to(|| format!("create the tunnel {name}, with VXLAN id {id}")),
+        }
+    };
+    match &fabric.underlay {
+        None => add(links).await?,
+        // Its socket stays in the namespace where it was made.
+        Some(Underlay { host, .. }) => {
+            let outer = netlink::links(host)?;
+            netlink::delete_link(links, name).await?;
+            add(&outer).await?;
+            let moved = outer.set_link_netns_fd(name, &fabric.namespace).await;
+            moved.to(|| format!("move the tunnel {name} to its router"))?;
+        }
     }
     let index = netlink::link_index(links, name).await?;
     // This fails where there is no IPv6.
     let _ = links.set_addr_gen_mode_by_index(index, AddrGenMode::None).await;
     Ok(())
+}
+
+/// Matches the outer packets of the tunnels whose id begins with `id`, and no other's.
+pub(crate) fn match_outer(rule: Rule, id: &[u8]) -> Rule {
+    const ID_OFFSET: u32 = 12;
+    let (register, base) = (Register::R0, PayloadBase::Transport);
+    let len = u32::try_from(id.len()).expect("an id has three bytes");
+    rule.match_udp_dport(PORT)
+        .expr(Expr::Payload { dreg: register, base, offset: ID_OFFSET, len })
+        .expr(Expr::Cmp { sreg: register, op: CmpOp::Eq, data: id.into() })
 }
 
 /// Asks for a link with an impossible MTU, which only a kernel that has VXLAN gets to object to.

@@ -40,15 +40,17 @@ pub(crate) struct Firewall {
     tag: Tag,
     /// Whether the tunnel's chains are there, if that is known.
     guards_tunnel: Option<bool>,
+    /// In a tenant's router, pods may be of any range, and the border does the masquerading.
+    pub is_router: bool,
 }
 
-fn filter(hook: FilterHook, priority: Priority) -> BaseChain {
+pub(crate) fn filter(hook: FilterHook, priority: Priority) -> BaseChain {
     BaseChain::filter(hook, priority).policy(Policy::Accept)
 }
 
 impl Firewall {
     pub fn open(namespace: &Namespace, tag: Tag) -> Result<Self, Fault> {
-        Ok(Self { connection: netlink::nftables(namespace)?, tag, guards_tunnel: None })
+        Ok(Self { connection: netlink::nftables(namespace)?, tag, guards_tunnel: None, is_router: false })
     }
 
     /// Guards and masquerades `range`, which lies behind the tag's links and in which the host is
@@ -169,15 +171,15 @@ impl Firewall {
     fn rules(&self, range: Ipv4Net, gateway: Ipv4Addr) -> nlink::Result<Vec<Rule>> {
         let ours = self.tag.link_prefix();
         let (network, length) = (range.network(), range.prefix_len());
-        let from_range = |chain| self.rule(chain).match_saddr_v4(network, length);
+        
         let to_set =
             |chain, set| self.rule(chain).match_in_interval_set(PacketField::Ip4Daddr, set);
-        Ok(vec![
-            self.rule(GUARD).match_iif_prefix(&ours).try_goto(SOURCE_CHECK)?,
+        let sources = if self.is_router { Ipv4Net::default() } else { range };
+let mut rules = vec![ self.rule(GUARD).match_iif_prefix(&ours).try_goto(SOURCE_CHECK)?,
             // With `route_localnet`, which kube-proxy sets, the kernel would deliver these.
             self.rule(SOURCE_CHECK).match_daddr_v4(Ipv4Addr::new(127, 0, 0, 0), 8).drop(),
             self.rule(SOURCE_CHECK).match_fib_missing(FibFlags::SADDR | FibFlags::IIF).drop(),
-            from_range(SOURCE_CHECK).accept(),
+            self.rule(SOURCE_CHECK).match_saddr_v4(sources.network(), sources.prefix_len()).accept(),
             // This takes all of IPv6, and with it router advertisements.
             self.rule(SOURCE_CHECK).drop(),
             // The range's unreachable route would answer too, but only once a second.
@@ -196,15 +198,18 @@ impl Firewall {
             to_set(OUTPUT, REFUSED).try_goto(REFUSE)?,
             // ICMP errors are rate-limited, and resets are not.
             self.rule(REFUSE).reject_tcp_reset(),
-            self.rule(REFUSE).reject(),
+            self.rule(REFUSE).reject(),];
+let masquerading = [
             // The answer to any other source would not come back through the tunnel.
             self.rule(POSTROUTING)
                 .match_oif(&self.tag.tunnel())
                 .match_saddr_v4_not(network, length)
                 .masquerade(),
             to_set(POSTROUTING, ROUTED).accept(),
-            from_range(POSTROUTING).match_daddr_v4_not(network, length).masquerade(),
-        ])
+            self.rule(POSTROUTING).match_saddr_v4(network, length).match_daddr_v4_not(network, length).masquerade(),
+];
+rules.extend(masquerading.into_iter().filter(|_| !self.is_router));
+Ok(rules)
     }
 
     fn rule(&self, chain: &str) -> Rule {

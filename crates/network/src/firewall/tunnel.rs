@@ -5,12 +5,12 @@ use std::net::Ipv4Addr;
 
 use berth_fault::Fault;
 use nlink::netlink::nftables::{
-    CmpOp, Expr, Family, FilterHook, PayloadBase, Priority, Register, Rule, Transaction,
+    Family, FilterHook, Priority, Rule, Transaction
 };
 
 use super::sets::NODES;
 use super::{Firewall, filter};
-use crate::fabric::tunnel::{ID, PORT};
+use crate::fabric::tunnel::{ID, match_outer};
 use crate::netlink::Attempt;
 
 const ARRIVING: &str = "tunnel-prerouting";
@@ -79,14 +79,7 @@ impl Firewall {
         ]
     }
 
-    /// Matches our tunnel's outer packets, and no other's on the same port.
     fn outer(&self, chain: &str) -> Rule {
-        const ID_OFFSET: u32 = 12;
-        let (register, id) = (Register::R0, ID.to_be_bytes()[1..].to_vec());
-        let base = PayloadBase::Transport;
-        self.rule(chain)
-            .match_udp_dport(PORT)
-            .expr(Expr::Payload { dreg: register, base, offset: ID_OFFSET, len: 3 })
-            .expr(Expr::Cmp { sreg: register, op: CmpOp::Eq, data: id })
+        match_outer(self.rule(chain), &ID.to_be_bytes()[1..])
     }
 }

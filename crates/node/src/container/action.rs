@@ -1,12 +1,14 @@
 //! What probes and hooks do: run a command, or make an HTTP, TCP or gRPC request.
 
 use std::io;
+use std::net::SocketAddrV4;
 use std::pin::Pin;
 use std::sync::{Arc, LazyLock};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use berth_runtime::{ContainerId, Process};
+use berth_tenancy::Rule;
 use bytes::Bytes;
 use http_body_util::{BodyExt, Empty, Limited};
 use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
@@ -19,6 +21,7 @@ use tokio::net::TcpStream;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::environment::Environment;
+use crate::network;
 use crate::pod::PodContext;
 use crate::server::tls::trusting_client;
 
@@ -84,7 +87,7 @@ impl Site<'_> {
                 }
             }
             Probe { tcp_socket: Some(socket), .. } => {
-                dial(&self.host(socket.host.as_deref()), self.port(&socket.port)?).await.map(drop)
+                self.dial(&self.host(socket.host.as_deref()), self.port(&socket.port)?).await.map(drop)
             }
             Probe { grpc: Some(grpc), .. } => self.check_grpc(grpc).await,
             _ => Err("a probe can be exec, httpGet, tcpSocket or grpc".into()),
@@ -104,6 +107,16 @@ impl Site<'_> {
             (code, "") => Err(format!("command exited with {code}")),
             (_, said) => Err(said.into()),
         }
+    }
+
+    async fn dial(self, host: &str, port: u16) -> Result<TcpStream, String> {
+        let dialled = match (self.pod.tenant.lodging(), host.parse()) {
+            (None, _) => TcpStream::connect((host, port)).await,
+            (lodging, Ok(address)) => network::dial(lodging, SocketAddrV4::new(address, port)).await,
+            // The node's resolver is outside the VPC.
+            (_, Err(_)) => return Err(Rule::OutsideVpc.forbids(format!("the node to look up {host:?}")).fix("leave out the host, or give its IPv4 address").to_string()),
+        };
+        dialled.map_err(|error| format!("dial tcp {host}:{port}: {}", error.kind()))
     }
 
     fn host(self, named: Option<&str>) -> String {
@@ -149,7 +162,7 @@ impl Site<'_> {
             *request.headers_mut() = headers.clone();
             let authority = HeaderValue::try_from(format!("{host}:{port}")).map_err(words)?;
             request.headers_mut().entry(header::HOST).or_insert(authority);
-            let stream = dial(&host, port).await?;
+            let stream = self.dial(&host, port).await?;
             let (status, location) = match secure {
                 true => exchange(secured(stream, &host).await?, request).await?,
                 false => exchange(stream, request).await?,
@@ -171,7 +184,7 @@ impl Site<'_> {
     async fn check_grpc(self, action: &GRPCAction) -> Verdict {
         let (host, port) = (self.host(None), self.port(&IntOrString::Int(action.port))?);
         let (client, connection) =
-            h2::client::handshake(dial(&host, port).await?).await.map_err(words)?;
+            h2::client::handshake(self.dial(&host, port).await?).await.map_err(words)?;
         let _driver = AbortOnDropHandle::new(tokio::spawn(connection));
         let request = Request::post(format!("http://{host}:{port}/grpc.health.v1.Health/Check"))
             .header(header::CONTENT_TYPE, "application/grpc")
@@ -212,12 +225,6 @@ fn health_request(service: &str) -> Bytes {
     message.extend(service.as_bytes());
     let size = u32::try_from(message.len()).unwrap_or(u32::MAX).to_be_bytes();
     [&[0][..], &size, &message].concat().into()
-}
-
-async fn dial(host: &str, port: u16) -> Result<TcpStream, String> {
-    TcpStream::connect((host, port))
-        .await
-        .map_err(|error| format!("dial tcp {host}:{port}: {}", error.kind()))
 }
 
 /// As with the kubelet, the certificate is not checked: no authority vouches for a pod's address.

@@ -1,21 +1,25 @@
 //! Finds or pulls a container's image, as its pull policy says.
 
 use std::collections::HashMap;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Instant;
 
 use berth_fault::{Code, Fault, OrFault};
 use berth_image::{
-    DiskCheck, Image, Keychain, Progress, PullOptions, Reference, Registries, Store,
+    DiskCheck, Guest, Image, Keychain, Progress, PullOptions, Reference, Registries, Store,
 };
 use berth_network::Namespace;
+use berth_tenancy::Rule;
 
 use crate::ailments::RECHECK;
 use crate::blocking;
 use crate::key::TenantName;
 use crate::pod::{Hindrance, Member, Observed, PodContext};
 use crate::source::{DataKind, Event};
+use crate::tenancy::Terms;
+use crate::tenant::Tenant;
 
 type Turn = tokio::sync::Mutex<()>;
 
@@ -41,7 +45,7 @@ pub async fn obtain(
     let has_pulled = hold.is_some_and(|hold| hold.hindrance.reason != Hindrance::PULL);
     if has_pulled && let Ok(reference) = name.parse() {
         let holder = pod.node().lease_holder(&pod.key, member.name());
-        if let Some(image) = pod.node().images.find(&pod.key.tenant, &reference, &holder).await? {
+        if let Some(image) = pod.node().images.find(&pod.tenant, &reference, &holder).await? {
             return Ok((reference, image));
         }
     }
@@ -66,7 +70,7 @@ pub async fn fetch(
     let announce =
         |reason, message: String| pod.announce(container, Event::normal(reason, message));
     let local = async || {
-        let found = images.find(&pod.key.tenant, &reference, &holder).await?;
+        let found = images.find(&pod.tenant, &reference, &holder).await?;
         // An image that the operator put here has no registry to be checked against.
         let found = found.filter(|image| policy != Some("Always") || !image.pulled);
         if found.is_some() {
@@ -94,7 +98,7 @@ pub async fn fetch(
     let began = Instant::now();
     // An import ends the wait for a registry that does not answer.
     let imported = async || {
-        let found = images.find(&pod.key.tenant, &reference, &holder).await;
+        let found = images.find(&pod.tenant, &reference, &holder).await;
         found.ok().flatten().filter(|image| !image.pulled)
     };
     let mut pulling = std::pin::pin!(pull(pod, reference.clone(), container));
@@ -144,7 +148,7 @@ async fn pull(
         }
     }
     // The node's own logins are the operator's, and so only for the operator's pods.
-    if pod.key.tenant == TenantName::system() {
+    if pod.key.tenant.is_system() {
         keychain.extend(Keychain::from_file(&images.docker_config)?);
     }
     // The retries take seconds, and their cause is known from the first.
@@ -156,24 +160,39 @@ async fn pull(
     };
     let registries = Registries::load(&images.registries)?;
     let disks = pod.desired.is_vm().then_some(berth_vm::disk::check as DiskCheck);
-    let options = PullOptions { keychain, registries, disks, progress: Some(Arc::new(progress)) };
-    let pulled = images.pull(pod.key.tenant.clone(), reference, options).await;
+    let guest = pod.tenant.lodging().map(|lodging| bars(lodging.terms()));
+let options = PullOptions { keychain, registries, disks, guest, progress: Some(Arc::new(progress)) };
+    let pulled = images.pull(pod.tenant.image_owner(), reference, options).await;
     pulled.map_err(|fault| absent.into_iter().fold(fault, Fault::evidence))
 }
 
+/// The node pulls from its own network, where a tenant must find nothing but registries.
+fn bars(terms: Arc<Terms>) -> Guest {
+    Arc::new(move |address| {
+        let rule = match address.to_canonical() {
+            IpAddr::V4(address) if address.is_link_local() => Rule::LinkLocal,
+            IpAddr::V6(address) if address.is_unicast_link_local() => Rule::LinkLocal,
+            // Some clouds have their metadata here.
+            IpAddr::V6(address) if address.is_unique_local() => Rule::OutsideVpc,
+            IpAddr::V4(address) if terms.barred.iter().any(|range| range.contains(&address)) => Rule::NodeServices,
+            address if address.is_loopback() || address.is_unspecified() => Rule::NodeServices,
+            _ => return None,
+        };
+        Some(rule.name())
+    })
+}
+
 impl Images {
-    async fn find(
-        &self,
-        tenant: &TenantName,
+    async fn find(&self, tenant: &Tenant,
         reference: &Reference,
         holder: &str,
     ) -> Result<Option<Image>, Fault> {
         let (store, tenant, reference, holder) =
-            (self.store.clone(), tenant.clone(), reference.clone(), holder.to_owned());
+            (self.store.clone(), tenant.image_owner(), reference.clone(), holder.to_owned());
         blocking(move || {
             let image = match reference.is_builtin() {
                 true => Some(store.builtin(Path::new("/proc/self/exe"))?),
-                false => store.find(tenant.as_str(), &reference)?,
+                false => store.find(&tenant, &reference)?,
             };
             image.map(|image| store.lease(&holder, &image).map(|()| image)).transpose()
         })
@@ -191,9 +210,7 @@ impl Images {
 
     /// Pulls on a thread of its own, which keeps TLS work off the pods' thread and can be in
     /// another network namespace. Dropping the future ends the pull.
-    async fn pull(
-        &self,
-        tenant: TenantName,
+    async fn pull(&self, tenant: String,
         reference: Reference,
         options: PullOptions,
     ) -> Result<Image, Fault> {
@@ -203,7 +220,7 @@ impl Images {
             namespace.as_ref().map_or(Ok(()), Namespace::enter)?;
             tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
                 tokio::select! {
-                    pulled = store.pull(tenant.as_str(), &reference, &options) => drop(answer.send(pulled)),
+                    pulled = store.pull(&tenant, &reference, &options) => drop(answer.send(pulled)),
                     () = answer.closed() => {}
                 }
             });

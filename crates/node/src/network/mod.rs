@@ -11,24 +11,31 @@ mod peers;
 mod policy;
 mod repair;
 mod services;
+pub mod subnets;
+pub mod wishes;
 
 use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
+use std::io;
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::sync::{Arc, Mutex};
 
 use berth_fault::{Code, Fault, OrFault};
 use berth_network::{Addresses, IpNet, Ipv4Net, Namespace, Uplink, Vpc};
+use berth_tenancy::Rule;
+use tokio::net::{TcpSocket, TcpStream};
 use tokio::sync::{Notify, watch};
 
 use self::api_address::ApiAddress;
 use self::cni::{Cni, CniSettings};
 use self::dns::Dns;
 use self::policy::Policy;
-pub use self::services::HostPort;
+pub use self::peers::peer;
+pub use self::services::{HostPort, Ports};
 use self::services::Services;
 use crate::key::PodKey;
 use crate::node::NodeFolder;
 use crate::pod::Sandbox;
+use crate::tenancy::Lodging;
 use crate::tenant::Tenant;
 
 /// Keeps the tenant's routes, Services, DNS and policies true, for ever.
@@ -36,17 +43,33 @@ pub async fn serve(tenant: &Tenant) {
     let pods = async {
         match &tenant.network.cni {
             Some(cni) => cni::serve(tenant, cni).await,
-            None => _ = tokio::join!(repair::warn_of_firewall(tenant), policy::serve(tenant)),
+            None => policy::serve(tenant).await, } };
+    // No other program changes what is in a router.
+    let upkeep = async {
+        match tenant.lodging() {
+            Some(lodging) => {
+                _ = lodging.watch_terms().wait_for(|terms| !terms.grant.spec.subnets.is_empty()).await;
+                subnets::sweep(tenant).await;
+            }
+            None => _ = tokio::join!(repair::serve(tenant), repair::warn_of_firewall(tenant)),
         }
     };
     tokio::join!(
         pods,
-        peers::serve(tenant),
-        repair::serve(tenant),
+        upkeep, peers::serve(tenant),
         services::serve(tenant),
         dns::serve(tenant),
         api_address::watch(tenant),
     );
+}
+
+/// Connects from the host or, for a tenant that has a `lodging`, from inside its VPC.
+pub async fn dial(lodging: Option<&Lodging>, address: SocketAddrV4) -> io::Result<TcpStream> {
+    let socket = match lodging {
+        Some(lodging) => lodging.router.namespace().run(TcpSocket::new_v4)?,
+        None => TcpSocket::new_v4(),
+    };
+    socket?.connect(address.into()).await
 }
 
 /// Takes over from an earlier daemon, before any pod has a worker or the Node is told anything.
@@ -57,7 +80,7 @@ pub async fn start(tenant: &Arc<Tenant>) -> Result<(), Fault> {
             if network.cni.is_some() { ("builtin", "cni") } else { ("cni", "builtin") };
         let pods = tenant.node.pods.recovered().clone();
         if let Some(pod) =
-            pods.values().find(|pod| pod.address.is_some() && pod.sandbox == Sandbox::Ready)
+            pods.values().find(|pod| pod.key.tenant.is_system() && pod.address.is_some() && pod.sandbox == Sandbox::Ready)
         {
             let summary =
                 format!("cannot change to --network {new} while pods use the old network");
@@ -75,7 +98,7 @@ pub async fn start(tenant: &Arc<Tenant>) -> Result<(), Fault> {
     if let Some(cni) = &network.cni {
         cni.start(tenant).await;
         let pods = tenant.node.pods.recovered();
-        let forwarded = pods.values().filter(|pod| cni.forwards_ports_of(&pod.key));
+        let forwarded = pods.values().filter(|pod| pod.key.tenant == tenant.name && cni.forwards_ports_of(&pod.key));
         forwarded.for_each(|pod| network.services.leave_to_plugin(&pod.key));
     }
     Ok(())
@@ -107,7 +130,8 @@ pub struct Site {
     /// What every node's pod range lies in, if that is known.
     pub pod_ranges: Vec<IpNet>,
     pub delegation: Delegation,
-}
+/// `None` for `system`, whose VPC is the host's own namespace.
+pub lodging: Option<Lodging>, }
 
 pub struct PodNetwork {
     /// `None` for a node that is alone.
@@ -136,8 +160,7 @@ impl PodNetwork {
             policy: Policy::default(),
             cni: plugins.map(|settings| Cni::new(settings, node)),
             api_address: ApiAddress::default(),
-            site,
-            tag: node.tag(),
+            tag: site.as_ref().and_then(|site| site.lodging.as_ref()).map_or_else(|| node.tag(), |it| it.tag.clone()), site,
             peers_changed: Notify::new(),
             vpc: watch::Sender::new(Err(no_range())),
             addresses: Mutex::default(),
@@ -168,6 +191,15 @@ impl PodNetwork {
         Ok(())
     }
 
+    pub fn lodging(&self) -> Option<&Lodging> {
+        self.site.as_ref()?.lodging.as_ref()
+    }
+
+    /// Whether a pod's address may be outside the node's range.
+    fn has_scattered_pods(&self) -> bool {
+        self.cni.is_some() || self.lodging().is_some_and(|it| !it.terms().grant.spec.subnets.is_empty())
+    }
+
     pub fn serves_services(&self) -> bool {
         self.site.as_ref().is_none_or(|site| !site.delegation.services)
     }
@@ -179,11 +211,18 @@ impl PodNetwork {
     /// A Node that is deleted and registered again is given another range, and its old one may by
     /// now be another node's.
     async fn move_to(&self, range: Ipv4Net) -> Result<Vpc, Fault> {
+        let granted = self.lodging().map(|lodging| lodging.terms().grant.spec.pod_range);
+        if let Some(granted) = granted.filter(|granted| !granted.contains(&range)) {
+            return Err(Rule::OutsideVpc.forbids(format!("the Node's pod range, {range}"))
+                .evidence(format!("the tenant's pods are in {granted}"))
+                .fix("delete the Node, so that it is given another"));
+        }
+        let is_of_subnet = |address: &Ipv4Addr| granted.is_some_and(|all| !all.contains(address));
         let stray = self
             .leases
             .borrow()
             .iter()
-            .find(|(_, address)| !range.contains(*address))
+            .find(|(_, address)| !range.contains(*address) && !is_of_subnet(address))
             .map(|(pod, address)| format!("{pod} has {address}"));
         if let Some(stray) = stray {
             let summary =
@@ -192,13 +231,14 @@ impl PodNetwork {
                 .evidence(stray)
                 .fix("delete those pods"));
         }
-        let host = Namespace::current()?;
-        if self.addresses().as_ref().is_some_and(|old| old.range() != range) {
+        let host = match self.lodging() { Some(lodging) => lodging.router.namespace().clone(), None => Namespace::current()? };
+if self.addresses().as_ref().is_some_and(|old| old.range() != range) {
             self.close().await;
             Vpc::remove(&host, &self.tag).await?;
         }
         let vpc = match &self.site {
-            Some(site) => Vpc::join(&host, &self.tag, range, site.uplink).await?,
+            Some(Site { lodging: Some(lodging), .. }) => lodging.router.open(range).await?,
+Some(site) => Vpc::join(&host, &self.tag, range, site.uplink).await?,
             None => Vpc::open(&host, &self.tag, range).await?,
         };
         let mut addresses = Addresses::new(range);
@@ -226,8 +266,9 @@ impl PodNetwork {
         self.leases.subscribe()
     }
 
-    /// The pod's address, which it keeps until `release`. `None` if plugins are to give it one.
-    pub fn lease(&self, pod: &PodKey) -> Result<Option<Ipv4Addr>, Fault> {
+    /// The pod's address, which it keeps until `release`. `None` if plugins or a subnet are to give
+/// it one.
+pub fn lease(&self, pod: &PodKey, is_of_subnet: bool) -> Result<Option<Ipv4Addr>, Fault> {
         if let Some(cni) = &self.cni {
             self.release(pod);
             return cni.check_installed().map(|()| None);
@@ -236,6 +277,7 @@ impl PodNetwork {
             return Ok(Some(address));
         }
         let range = self.vpc()?.pod_range();
+if is_of_subnet { return Ok(None); }
         let address = self.addresses().get_or_insert_with(|| Addresses::new(range)).allocate()?;
         self.note_lease(pod, address);
         Ok(Some(address))

@@ -6,12 +6,16 @@ use berth_network::{Cluster, IpNet, Peer};
 use futures::future::OptionFuture;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
+use tokio::sync::watch;
 
+use super::subnets;
 use crate::source::Event;
+use crate::tenancy::{Lodging, Terms};
 use crate::tenant::Tenant;
-use crate::view::{Follower, Listing, REACH_ANNOTATION};
+use crate::view::{Follower, Listing, Name, REACH_ANNOTATION};
 
 const RETRY: Duration = Duration::from_secs(1);
+const RESYNC: Duration = Duration::from_secs(20);
 
 pub async fn serve(tenant: &Tenant) {
     let view = tenant.source.view();
@@ -20,8 +24,18 @@ pub async fn serve(tenant: &Tenant) {
     let ranges = view.service_ranges.follow();
     let mut network = tenant.network.watch_vpc();
     let (mut written, mut has_failed) = (None, false);
+    let (mut terms, mut addresses) = (tenant.lodging().map(Lodging::watch_terms), None);
     loop {
+        if tenant.lodging().is_some() && tenant.network.has_scattered_pods() {
+            addresses.get_or_insert_with(|| view.addresses.follow());
+        }
         tokio::select! {
+            Some(()) = OptionFuture::from(addresses.as_ref().map(Follower::changed)) => {
+                drop(addresses.as_ref().map(Follower::take));
+            }
+            Some(_) = OptionFuture::from(terms.as_mut().map(watch::Receiver::changed)) => {}
+            // A router has no watchdog to try again what has failed.
+            () = tokio::time::sleep(RESYNC), if terms.is_some() => written = None,
             Some(()) = OptionFuture::from(nodes.as_ref().map(Follower::changed)) => {
                 drop(nodes.as_ref().map(Follower::take));
             }
@@ -49,7 +63,8 @@ pub async fn serve(tenant: &Tenant) {
 /// `None` while what an earlier daemon left in the kernel is the better guess.
 fn cluster(tenant: &Tenant) -> Option<Cluster> {
     let view = tenant.source.view();
-    if view.service_ranges.listing() == Listing::Pending {
+if let Some(lodging) = tenant.lodging() { return within(tenant, &lodging.terms()); }
+if view.service_ranges.listing() == Listing::Pending {
         return None;
     }
     let services = view.service_ranges.all();
@@ -64,12 +79,31 @@ fn cluster(tenant: &Tenant) -> Option<Cluster> {
     let peers = nodes.iter().map(|node| peer(node)).filter(|peer| peer.name != tenant.node.name);
     Some(Cluster {
         peers: peers.collect(),
-        pod_ranges: tenant.network.site.iter().flat_map(|site| site.pod_ranges.clone()).collect(),
-        service_ranges,
+        pod_ranges: tenant.network.site.iter().flat_map(|site| site.pod_ranges.clone()).collect(), service_ranges, ..Cluster::default() }) }
+
+/// Of a tenant's Nodes, only the pod ranges are believed. Those can mislead no one else.
+fn within(tenant: &Tenant, terms: &Terms) -> Option<Cluster> {
+    let (view, spec) = (tenant.source.view(), &terms.grant.spec);
+    let awaits_addresses = !spec.subnets.is_empty() && view.addresses.listing() == Listing::Pending;
+    if view.nodes.listing() != Listing::Complete || awaits_addresses {
+        return None;
+    }
+    let others = terms.nodes.iter().filter(|(name, _)| **name != tenant.node.name);
+    let peers = others.clone().filter_map(|(name, &address)| {
+        let node = view.nodes.get(&Name::new("", name))?;
+        Some(Peer { addresses: vec![address.into()], reach: None, ..peer(&node) })
+    });
+    // A node's address leads to the tenant's router there, which has its node ports.
+    let routers = others.map(|(_, &address)| (address, address));
+    Some(Cluster {
+        peers: peers.collect(),
+        pod_ranges: vec![spec.pod_range.into()],
+        service_ranges: vec![spec.service_range.into()],
+        strays: routers.chain(subnets::elsewhere(tenant, terms)).collect(),
     })
 }
 
-fn peer(node: &Node) -> Peer {
+pub fn peer(node: &Node) -> Peer {
     let shown = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
     let of_kind = |kind| shown.clone().filter(move |address| address.type_ == kind);
     let addresses = of_kind("InternalIP").chain(of_kind("ExternalIP"));

@@ -7,6 +7,8 @@ use std::time::Duration;
 use berth_fault::Fault;
 use berth_network::{Namespace, Vpc};
 
+use super::wishes;
+use crate::key::PodKey;
 use crate::pod::PodFolder;
 use crate::source::Event;
 use crate::tenant::Tenant;
@@ -40,8 +42,7 @@ pub async fn serve(tenant: &Tenant) {
 async fn guard(tenant: &Tenant, vpc: &Vpc) -> Result<Infallible, Fault> {
     let leases = tenant.network.watch_leases().borrow().clone();
     for pod in leases.keys() {
-        let sandbox = PodFolder::of(&tenant.node.folder, pod).namespaces();
-        if let Ok(namespace) = Namespace::open(sandbox.path(berth_runtime::Namespace::Network)) {
+        if let Ok(namespace) = namespace(tenant, pod) {
             vpc.adopt(&namespace, leases[pod]).await?;
         }
     }
@@ -51,10 +52,26 @@ async fn guard(tenant: &Tenant, vpc: &Vpc) -> Result<Infallible, Fault> {
         if repair.rewrite_tables {
             tenant.network.vpc.send_modify(|_| ());
         }
-        if !repair.restored.is_empty() {
+        if !repair.restored.is_empty() { limit_again(tenant, vpc).await;
             tenant.source.announce_node(Event::warning("NetworkRepaired", &repair));
         }
         repair.faults.iter().for_each(|fault| tenant.source.announce_node(Event::fault(fault)));
+    }
+}
+
+fn namespace(tenant: &Tenant, pod: &PodKey) -> Result<Namespace, Fault> {
+    let sandbox = PodFolder::of(&tenant.node.folder, pod).namespaces();
+    Namespace::open(sandbox.path(berth_runtime::Namespace::Network))
+}
+
+/// A link that has been made again has lost its bandwidth limits.
+async fn limit_again(tenant: &Tenant, vpc: &Vpc) {
+    for (pod, entry) in tenant.node.pods.of(&tenant.name) {
+        let limits = wishes::bandwidth(&entry.desired.borrow()).unwrap_or_default();
+        let address = tenant.network.address_of(&pod).filter(|_| limits != <_>::default());
+        if let Some((address, Ok(namespace))) = address.map(|it| (it, namespace(tenant, &pod))) {
+            _ = vpc.limit(&namespace, address, limits).await;
+        }
     }
 }
 
@@ -63,7 +80,7 @@ async fn guard(tenant: &Tenant, vpc: &Vpc) -> Result<Infallible, Fault> {
 pub async fn warn_of_firewall(tenant: &Tenant) {
     let network = &tenant.network;
     let mut known = Vec::new();
-    while network.site.is_some() {
+    while network.site.is_some() && network.cni.is_none() {
         if tokio::time::timeout(FIREWALL_CHECK, network.peers_changed.notified()).await.is_err() {
             known.clear();
         }

@@ -13,6 +13,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use super::observed::{Observed, Verdict};
 use super::support;
 use crate::key::{Origin, PodKey};
+use crate::tenancy::rules;
 
 #[derive(Clone, Debug)]
 pub struct Desired {
@@ -22,6 +23,8 @@ pub struct Desired {
     pub members: Vec<Member>,
     /// Why this pod cannot run here, whatever else happens.
     pub unsupported: Option<Fault>,
+    /// It is not `system`'s, and so the tenant rules bind it and every later version of it.
+    pub is_confined: bool,
     pub deletion: Option<Deletion>,
     /// The node's own decision to turn the pod down, or to evict it.
     pub sentence: Option<Verdict>,
@@ -115,9 +118,7 @@ impl Desired {
         Self {
             pod,
             members,
-            unsupported,
-            deletion,
-            sentence: None,
+            unsupported, is_confined: false, deletion, sentence: None,
             halted: false,
             pending_resize: None,
         }
@@ -130,8 +131,10 @@ impl Desired {
             pod.spec.get_or_insert_default().runtime_class_name = Some(vm::RUNTIME_CLASS.into());
         } else if vm::is_vm(&pod) {
             pod.metadata.annotations.get_or_insert_default().remove(vm::TARGET_RUNTIME.0);
+pod.spec.get_or_insert_default().runtime_class_name.clone_from(&self.spec().runtime_class_name);
         }
         let newer = Self::new(pod);
+let newer = if self.is_confined { rules::confine(newer) } else { newer };
         Self {
             deletion: newer.deletion.or(self.deletion),
             sentence: self.sentence.clone(),

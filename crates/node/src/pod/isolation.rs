@@ -66,6 +66,9 @@ fn is_usual(pod: &Desired) -> bool {
 }
 
 fn allocate(pod: &PodContext) -> Result<IdRange, Fault> {
+    if let Some(lodging) = pod.tenant.lodging() {
+        return Ok(IdRange { first: lodging.terms().grant.id.first_user() });
+    }
     let held_by = |folder: &PodFolder| Isolation::load_live(&folder.isolation())?.ids;
     let taken: Vec<_> = PodFolder::all(&pod.node().folder).iter().filter_map(held_by).collect();
     // From a random place, so that nodes that share a kernel seldom pick alike.

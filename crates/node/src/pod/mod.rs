@@ -18,7 +18,7 @@ mod sandbox;
 mod status;
 mod steps;
 pub mod support;
-mod sysctls;
+pub mod sysctls;
 #[cfg(test)]
 pub mod tests;
 pub mod worker;
@@ -26,6 +26,7 @@ pub mod worker;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
+use berth_fault::Fault;
 use berth_runtime::Cgroup;
 
 pub use self::desired::{Desired, Member, PendingResize, Role};
@@ -42,6 +43,7 @@ use crate::key::PodKey;
 use crate::node::Node;
 use crate::resources::Qos;
 use crate::source::Event;
+use crate::tenancy::rules;
 use crate::tenant::Tenant;
 
 /// A pod as one of its steps sees it: fixed when the step begins.
@@ -59,6 +61,13 @@ pub struct PodContext {
 impl PodContext {
     pub fn node(&self) -> &Node {
         &self.tenant.node
+    }
+
+    /// The planner holds a pod that breaks a tenant rule, but lets one that runs go on. So whatever
+    /// takes a container or a volume from the spec asks again.
+    pub fn check_rules(&self, member: Option<&Member>) -> Result<(), Fault> {
+        let breach = || self.desired.unsupported.clone().or_else(|| rules::in_member(member?));
+        self.desired.is_confined.then(breach).flatten().map_or(Ok(()), Err)
     }
 
     pub fn cgroup(&self) -> Cgroup {

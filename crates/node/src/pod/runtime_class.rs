@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use berth_fault::{Code, Fault};
+use berth_tenancy::Rule;
 use k8s_openapi::api::node::v1::RuntimeClass;
 use kube::Resource;
 use serde_json::json;
@@ -54,6 +55,9 @@ pub async fn program(pod: &PodContext) -> Result<Option<PathBuf>, Fault> {
         pod.desired.members.iter().flat_map(|member| member.spec.volume_mounts.iter().flatten());
     let propagates =
         mounts.any(|mount| mount.mount_propagation.as_deref() == Some("Bidirectional"));
+    if pod.desired.is_confined {
+        return Err(Rule::HostNamespaces.forbids(format!("the handler {handler}, which berth cannot give a user namespace")));
+    }
     let unsupported = first([
         (spec.host_users == Some(false), "hostUsers", "only berth's own launcher maps ids"),
         (propagates, "runtimeClassName", "only berth's own launcher has Bidirectional mounts"),

@@ -6,12 +6,14 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 
 use berth_fault::{Code, Fault, OrFault};
+use berth_network::Bandwidth;
 use berth_runtime::{IdRange, Layout, Namespace};
 use rustix::mount::MountFlags;
 
 use super::{Desired, Isolation, PodContext, names, resolver, sysctls};
 use crate::blocking;
 use crate::network::cni::{Cni, forwarding};
+use crate::network::{subnets, wishes};
 use crate::resources::{Allowance, Qos};
 
 /// Which of the network, UTS and IPC namespaces the pod has for itself.
@@ -21,9 +23,13 @@ pub fn namespaces(pod: &Desired) -> Vec<Namespace> {
 }
 
 /// Can be repeated after a failure or a crash. `on_stall` hears of a plugin that keeps it waiting.
-pub async fn create(pod: PodContext, on_stall: impl Fn(Fault) + Send + Sync) -> Result<(), Fault> {
+pub async fn create(mut pod: PodContext, on_stall: impl Fn(Fault) + Send + Sync) -> Result<(), Fault> {
     names::check_hostname(&pod.desired, &pod.node().dns.domain)?;
-    let resolv_conf = resolver::resolv_conf(&pod).await;
+    // Under plugins, those annotations are theirs.
+let is_ours = pod.tenant.network.cni.is_none();
+let bandwidth = if is_ours { wishes::bandwidth(&pod.desired)? } else { Bandwidth::default() };
+pod.address = subnets::settle(&pod).await?;
+let resolv_conf = resolver::resolv_conf(&pod).await;
     let (here, Isolation { ids, .. }) = (pod.clone(), Isolation::settle(&pod).await?);
     blocking(move || {
         let cgroup = here.cgroup();
@@ -52,6 +58,7 @@ pub async fn create(pod: PodContext, on_stall: impl Fn(Fault) + Send + Sync) -> 
         let namespace =
             berth_network::Namespace::open(pod.folder.namespaces().path(Namespace::Network))?;
         network.vpc()?.attach(&namespace, address).await?;
+if bandwidth != Bandwidth::default() { network.vpc()?.limit(&namespace, address, bandwidth).await?; }
         network.services.attached(&pod, address).await?;
     }
     Ok(())
@@ -129,7 +136,8 @@ fn overwrite(path: &Path, text: &str) -> io::Result<()> {
 
 /// Carries on past a failure, and reports the first. Can be repeated.
 pub async fn remove(pod: PodContext) -> Result<(), Fault> {
-    let detached = match (&pod.tenant.network.cni, pod.address, pod.tenant.network.vpc()) {
+    let address = pod.address.or(pod.tenant.network.address_of(&pod.key));
+let detached = match (&pod.tenant.network.cni, address, pod.tenant.network.vpc()) {
         (Some(cni), ..) => {
             cni.detach(&pod).await;
             Ok(())

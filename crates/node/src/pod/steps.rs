@@ -18,6 +18,7 @@ use super::{Desired, resize, sandbox};
 use crate::ailments::Subject;
 use crate::container::{self, Autopsy, Prepared, Setback};
 use crate::network::cni::forwarding;
+use crate::network::subnets;
 use crate::source::Event;
 use crate::vm::guest::Sighting;
 use crate::volume::{self, Volumes};
@@ -94,7 +95,8 @@ impl Worker {
             return None;
         }
         if step == Step::CreateSandbox && !self.desired.host_network() {
-            match self.tenant.network.lease(&self.observed.key) {
+            let place = subnets::wanted_by(&self.tenant, &self.desired);
+match place.and_then(|place| self.tenant.network.lease(&self.observed.key, place.is_some())) {
                 Ok(address) => self.observed.address = address,
                 Err(fault) => {
                     self.take(Outcome::SandboxCreated(Err(fault)), now);

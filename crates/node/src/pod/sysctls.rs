@@ -40,6 +40,11 @@ fn objection(pod: &Desired, name: &str) -> Option<&'static str> {
     }
 }
 
+/// One that no pod may set.
+pub fn unsafe_one(pod: &Desired) -> Option<String> {
+    asked(pod).map(|(name, _)| name).find(|name| !SAFE.contains(&name.as_str()))
+}
+
 /// Why the pod must be turned down, in the kubelet's words.
 pub fn forbidden(pod: &Desired) -> Option<String> {
     asked(pod).find_map(|(name, _)| {

@@ -18,6 +18,7 @@ use super::steps::{Job, Outcome, Slot};
 use super::{Desired, Inputs, PodContext, PodFolder, sandbox, status};
 use crate::blocking;
 use crate::container::Prepared;
+use crate::share::Share;
 use crate::tenant::Tenant;
 use crate::volume::Volumes;
 
@@ -126,6 +127,7 @@ impl Worker {
     fn want(&mut self, desired: Arc<Desired>) {
         let old = std::mem::replace(&mut self.desired, desired);
         let new = self.desired.clone();
+self.observed.share = Share::of(&new);
         if self.observed.ending.is_none() && new.deletion.is_none() {
             self.inputs.extend(&*self.tenant.source, &new);
         }

@@ -32,6 +32,10 @@ impl Peer {
     pub fn of(chain: Option<&[CertificateDer<'_>]>) -> Self {
         Self(chain.and_then(|chain| user_of(chain.first()?)))
     }
+
+    pub fn is(&self, name: &str) -> bool {
+        self.0.as_ref().is_some_and(|user| user.username.as_deref() == Some(name))
+    }
 }
 
 /// Kubernetes reads the common name as the user, and each organization as a group.

@@ -6,19 +6,21 @@ use super::Refusal;
 use crate::key::PodKey;
 use crate::pod::PodFolder;
 use crate::pods::Entry;
+use crate::tenancy::Lodging;
 use crate::tenant::Tenant;
 
 pub struct Target {
     pub key: PodKey,
     pub entry: Entry,
     pub folder: PodFolder,
+pub lodging: Option<Lodging>,
 }
 
 impl Target {
     pub fn pod(tenant: &Tenant, namespace: &str, pod: &str) -> Result<Self, Refusal> {
         let (key, entry) = (tenant.node.pods.find(&tenant.name, namespace, pod))
             .ok_or_else(|| (StatusCode::NOT_FOUND, format!("pod {pod:?} does not exist")))?;
-        Ok(Self { folder: PodFolder::of(&tenant.node.folder, &key), key, entry })
+        Ok(Self { folder: PodFolder::of(&tenant.node.folder, &key), key, entry, lodging: tenant.lodging().cloned() })
     }
 
     /// The pod, provided that its spec has `container`.

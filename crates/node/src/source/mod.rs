@@ -36,6 +36,11 @@ pub(crate) trait Source: Send + Sync + 'static {
     /// The cluster as the network sees it.
     fn view(&self) -> &View;
 
+    /// For what only a cluster has.
+    fn client(&self) -> Option<kube::Client> {
+        None
+    }
+
     /// Takes a pod's status. The worker repeats a call that fails.
     fn report<'a>(
         &'a self,

@@ -39,8 +39,8 @@ pub struct Meter(Arc<tokio::sync::Mutex<Rates>>);
 
 /// Measures the node, and those of `tenant`'s pods that have a running container.
 pub async fn summarize(tenant: &Tenant, detail: Detail) -> Summary {
-    let node = tenant.node.clone();
-    let mut rates = node.meter.0.clone().lock_owned().await;
+    let (node, own) = (tenant.node.clone(), tenant.lodging().map(|_| tenant.cgroup()));
+let mut rates = tenant.meter.0.clone().lock_owned().await;
     let pods: Vec<_> = (node.pods.of(&tenant.name).iter())
         .map(|(_, entry)| (entry.desired.borrow().clone(), entry.observed.borrow().clone()))
         .filter(|(_, observed)| running(observed).next().is_some())
@@ -50,7 +50,7 @@ pub async fn summarize(tenant: &Tenant, detail: Detail) -> Summary {
             let disk = Filesystem::of(node.folder.path()).filter(|_| detail == Detail::All);
             let mut survey = Survey { node: &node, rates: &mut rates, disk };
             let pods = pods.iter().map(|(desired, observed)| survey.pod(desired, observed));
-            (Summary { pods: pods.collect(), node: survey.node() }, rates.end_survey())
+            (Summary { pods: pods.collect(), node: survey.node_for(own.as_ref()) }, rates.end_survey())
         };
         // A rate takes two readings, so whatever is new gets its first one now.
         let (quick, had_rates) = survey(Detail::CpuAndMemory);
@@ -77,6 +77,24 @@ struct Survey<'a> {
 }
 
 impl Survey<'_> {
+    /// To a tenant with the cgroup `own`, the node uses only what its own pods do.
+    fn node_for(&mut self, own: Option<&Cgroup>) -> NodeStats {
+        let Some(own) = own else { return self.node() };
+        let node = self.node;
+        let pods = self.container("pods", "pods", node.started, own, Some(node.capacity.memory));
+        NodeStats {
+            node_name: node.name.clone(),
+            start_time: host::booted(),
+            system_containers: Vec::new(),
+            cpu: pods.cpu,
+            memory: pods.memory,
+            network: None,
+            fs: None,
+            runtime: None,
+            rlimit: None,
+        }
+    }
+
     fn node(&mut self) -> NodeStats {
         let (node, time) = (self.node, Timestamp::now());
         let system = SYSTEM.map(|(name, cgroup)| {

@@ -8,7 +8,7 @@ mod table;
 
 use k8s_openapi::api::core::v1::{Namespace, Node, Pod, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
-use k8s_openapi::api::networking::v1::{NetworkPolicy, ServiceCIDR};
+use k8s_openapi::api::networking::v1::{IPAddress, NetworkPolicy, ServiceCIDR};
 
 pub use self::slim::{REACH_ANNOTATION, Viewed};
 pub use self::table::{Change, Follower, Listing, Name, Table};
@@ -22,6 +22,8 @@ pub struct View {
     pub policies: Table<NetworkPolicy>,
     pub namespaces: Table<Namespace>,
     pub pods: Table<Pod>,
+/// Those that pods have in a tenant's subnets, among others.
+pub addresses: Table<IPAddress>,
     /// Whether a pod's `/etc/hosts` names the other pods of its namespace.
     pub names_pods: bool,
 }

@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::{
     Container, Namespace, Node, NodeSpec, NodeStatus, Pod, PodSpec, PodStatus, Service,
 };
 use k8s_openapi::api::discovery::v1::EndpointSlice;
-use k8s_openapi::api::networking::v1::{NetworkPolicy, ServiceCIDR};
+use k8s_openapi::api::networking::v1::{IPAddress, NetworkPolicy, ServiceCIDR};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::Resource;
 
@@ -34,6 +34,7 @@ pub(super) fn slim<K: Viewed>(object: K) -> K {
 impl Viewed for Service {}
 impl Viewed for EndpointSlice {}
 impl Viewed for ServiceCIDR {}
+impl Viewed for IPAddress {}
 impl Viewed for NetworkPolicy {}
 impl Viewed for Namespace {}
 

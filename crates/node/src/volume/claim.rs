@@ -10,14 +10,15 @@ use std::time::Duration;
 
 use berth_fault::{Code, Fault, OrFault};
 use berth_manifest::placement::selects;
+use berth_tenancy::Rule;
 use k8s_openapi::api::core::v1::{
-    HostPathVolumeSource, Node, PersistentVolume, PersistentVolumeClaim, PersistentVolumeSpec,
+    HostPathVolumeSource, LocalVolumeSource, Node, PersistentVolume, PersistentVolumeClaim, PersistentVolumeSpec,
     Volume,
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use kube::ResourceExt;
 
-use super::{Place, host_path, ownership, support};
+use super::{Place, host_path, ownership, provisioned, support};
 use crate::blocking;
 use crate::pod::{PodContext, PodFolder};
 
@@ -56,7 +57,12 @@ impl<'a> Claim<'a> {
         let is_disk =
             self.pod.desired.is_vm() && spec.volume_mode.take().as_deref() == Some("Block");
         support::in_persistent_volume(&name, &spec)?;
+        let is_own = |local: &LocalVolumeSource| provisioned::is_of(&self.pod.tenant, &local.path);
         self.check_affinity(&name, &spec).await?;
+        if self.pod.desired.is_confined && !spec.local.as_ref().is_some_and(is_own) {
+            return Err(Rule::HostPath.forbids(format!("the path of the PersistentVolume {name:?}")));
+        }
+        
 
         let (pod, link) = (self.pod.clone(), self.link);
         blocking(move || {

@@ -16,7 +16,8 @@ use axum::{Json, Router, extract};
 use serde_json::{Value, json};
 
 use crate::blocking;
-use crate::key::is_plain_name;
+use crate::key::{TenantName, is_plain_name};
+use crate::node::NodeFolder;
 use crate::tenant::Tenant;
 
 type Refusal = (StatusCode, String);
@@ -24,6 +25,17 @@ type Refusal = (StatusCode, String);
 /// `PUT /volumes/NAME` answers `{"path": ...}`. Both methods can be repeated.
 pub fn routes() -> Router<Arc<Tenant>> {
     Router::new().route("/volumes/{name}", put(create).delete(delete))
+}
+
+/// PersistentVolumes store this path, so it can never move.
+pub fn folder(node: &NodeFolder, tenant: &TenantName) -> PathBuf {
+    node.path().join("volumes").join(tenant.as_str())
+}
+
+/// Whether `path` is one that [`routes`] could have given `tenant`, letter for letter.
+pub fn is_of(tenant: &Tenant, path: &str) -> bool {
+    let own = folder(&tenant.node.folder, &tenant.name);
+    path.rsplit_once('/').is_some_and(|(above, name)| own.as_os_str() == above && is_plain_name(name))
 }
 
 async fn create(
@@ -50,8 +62,7 @@ async fn change(
     if !is_plain_name(name) {
         return Err((StatusCode::BAD_REQUEST, format!("{name:?} is not a volume's name")));
     }
-    // PersistentVolumes store this path, so it can never move.
-    let path = tenant.node.folder.path().join("volumes").join(tenant.name.as_str()).join(name);
+    let path = folder(&tenant.node.folder, &tenant.name).join(name);
     blocking(move || match act(&path) {
         Ok(()) => Ok(path),
         Err(error) => {

@@ -4,7 +4,9 @@ use std::io;
 
 use oci_spec::runtime::LinuxResources;
 
-use super::{Cgroup, write};
+use super::{Cgroup, read, write};
+
+const V1_QUOTA: &str = "cpu.cfs_quota_us";
 
 impl Cgroup {
     /// Applies the memory, CPU and process limits of `resources`. A limit of -1 lifts it.
@@ -16,10 +18,21 @@ impl Cgroup {
         for Setting { file, value, optional } in settings {
             match write(&self.path_of(file)?, &value) {
                 Err(error) if optional && error.kind() == io::ErrorKind::NotFound => {}
+                // v1 refuses a quota above an ancestor's, which binds this cgroup in any case.
+                Err(_) if file == V1_QUOTA && self.has_tighter_ancestor(&value) => {
+                    write(&self.path_of(file)?, "-1")?;
+                }
                 other => other?,
             }
         }
         Ok(())
+    }
+
+    /// All of berth's cgroups have the same period.
+    fn has_tighter_ancestor(&self, quota: &str) -> bool {
+        let quotas = self.folder("cpu").into_iter().flat_map(|own| own.ancestors().skip(1));
+        let mut quotas = quotas.filter_map(|folder| read(&folder.join(V1_QUOTA)).ok()?.trim().parse().ok());
+        quotas.any(|theirs: u64| quota.parse().is_ok_and(|ours: u64| theirs < ours))
     }
 }
 
@@ -53,7 +66,7 @@ fn v1_settings(resources: &LinuxResources) -> Vec<Setting> {
     if let Some(cpu) = resources.cpu() {
         settings.extend(cpu.shares().map(|shares| set("cpu.shares", shares)));
         settings.extend(cpu.period().map(|period| set("cpu.cfs_period_us", period)));
-        settings.extend(cpu.quota().map(|quota| set("cpu.cfs_quota_us", quota)));
+        settings.extend(cpu.quota().map(|quota| set(V1_QUOTA, quota)));
     }
     settings.extend(resources.pids().map(|pids| set("pids.max", or_max(pids.limit()))));
     settings

@@ -122,7 +122,7 @@ pub async fn serve(tenant: &Tenant) {
     loop {
         let round = dns.barrier.begin();
         drop(ranges.take());
-        let (cluster, is_settled) = match settings.address {
+        let (cluster, is_settled) = match settings.address.filter(|_| tenant.name.is_system()) {
             // Both the server and the way to it are other programs'.
             Some(address) if !is_on && !tenant.network.serves_services() => (Some(address), true),
             chosen => objects::dns_address(chosen, view),
@@ -192,7 +192,7 @@ fn listen(
 }
 
 fn relay_record(tenant: &Tenant) -> PathBuf {
-    tenant.node.folder.path().join("dns-relay.json")
+    crate::tenancy::folder(&tenant.node.folder, &tenant.name).join("dns-relay.json")
 }
 
 fn publish<T: PartialEq + Copy>(channel: &watch::Sender<T>, new: T) {

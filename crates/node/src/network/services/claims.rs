@@ -3,9 +3,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::net::IpAddr;
 
-use berth_network::services::{Changes, Frontend, Route};
+use berth_network::services::{Changes, Frontend, Protocol, Route};
 
+use super::ports::Port;
 use crate::key::PodKey;
 use crate::view::Name;
 
@@ -19,16 +21,16 @@ pub enum Rank {
     IdleClusterIp,
     NodePort,
     HostPort,
-    LoadBalancer,
-    ExternalIp,
-}
+    LoadBalancer, ExternalIp,
+/// A port that leads to another tenant's router.
+Lent, }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Owner {
     Service(Name),
-    Pod(PodKey),
-    Dns,
-}
+    Pod(PodKey), Dns,
+/// In `system`, all the other tenants. In any other, its way to its API server.
+Tenancy, }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Claim {
@@ -70,13 +72,26 @@ impl Claims {
 
     fn conflict(&self, frontend: Frontend) -> Option<String> {
         let owners = self.contenders.get(&frontend)?.keys().map(|(_, owner)| owner);
-        let mut owners = owners.filter(|&owner| *owner != Owner::Dns);
+        let mut owners = owners.filter(|&owner| !matches!(owner, Owner::Dns | Owner::Tenancy));
         let winner = owners.next()?;
         let loser = owners.rfind(|&owner| owner != winner)?;
         Some(format!(
             "{frontend} leads to {winner}, though {loser} claims it too: \
              give one of them another address or port"
         ))
+    }
+
+    /// The ports that are claimed at every address of the node or at `node`, each with an owner.
+    pub fn node_ports(&self, node: IpAddr) -> impl Iterator<Item = (Port, &Owner)> {
+        let at = |address| {
+            let [first, last] = [(Protocol::Tcp, 0), (Protocol::Sctp, u16::MAX)];
+            let frontend = |(protocol, port)| Frontend { address, protocol, port };
+            self.contenders.range(frontend(first)..=frontend(last))
+        };
+        at(None).chain(at(Some(node))).filter_map(|(frontend, contenders)| {
+            let (_, owner) = contenders.keys().find(|(_, owner)| *owner != Owner::Tenancy)?;
+            Some(((frontend.protocol, frontend.port), owner))
+        })
     }
 
     /// Counts every frontend as changed, for a proxy that knows none.
@@ -98,6 +113,7 @@ impl fmt::Display for Owner {
             Self::Service(name) => write!(f, "the Service {name}"),
             Self::Pod(pod) => write!(f, "the pod {}/{}", pod.namespace, pod.name),
             Self::Dns => f.write_str("the node's DNS server"),
+Self::Tenancy => f.write_str("the node"),
         }
     }
 }

@@ -27,6 +27,11 @@ pub struct Health {
 pub struct HealthServers(BTreeMap<Name, (watch::Sender<Health>, AbortOnDropHandle<()>)>);
 
 impl HealthServers {
+    /// Each Service's port.
+    pub fn ports(&self) -> impl Iterator<Item = (&Name, u16)> {
+        self.0.iter().map(|(service, (health, _))| (service, health.borrow().port))
+    }
+
     pub fn set(&mut self, namespace: &Namespace, service: &Name, health: Option<Health>) {
         match (self.0.get(service), health) {
             (_, None) => _ = self.0.remove(service),

@@ -57,7 +57,7 @@ impl HostPort {
         })
     }
 
-    fn frontend(&self) -> Option<Frontend> {
+    pub(super) fn frontend(&self) -> Option<Frontend> {
         let protocol = protocol(self.protocol.as_deref())?;
         Some(Frontend { address: self.address, protocol, port: self.port })
     }

@@ -13,18 +13,12 @@ const UNCONNECTED: &str = "07";
 
 /// Describes the process whose clients would be lost if `wanted` led to a pod. Blocks.
 pub fn holder(wanted: Frontend) -> Option<String> {
-    let (kind, table, state) = match wanted.protocol {
-        Protocol::Tcp => (SocketType::STREAM, "tcp", LISTENING),
-        Protocol::Udp => (SocketType::DGRAM, "udp", UNCONNECTED),
-        Protocol::Sctp => return None,
+    let (table, state) = match wanted.protocol {
+        // The tables are slow to read, so the kernel is first asked whether there is anything to find.
+        _ if !is_bound(wanted) => return None,
+        Protocol::Tcp => ("tcp", LISTENING),
+        _ => ("udp", UNCONNECTED),
     };
-    // The tables are slow to read, so the kernel is first asked whether there is anything to find.
-    let socket = rustix::net::socket_with(AddressFamily::INET, kind, SocketFlags::CLOEXEC, None);
-    let address =
-        SocketAddr::new(wanted.address.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), wanted.port);
-    if rustix::net::bind(socket.ok()?, &address) != Err(Errno::ADDRINUSE) {
-        return None;
-    }
     let read = |version| fs::read_to_string(format!("/proc/thread-self/net/{table}{version}"));
     let text = ["", "6"].map(|version| read(version).unwrap_or_default()).concat();
     let sockets = text.lines().filter_map(|line| parse(line, state));
@@ -41,6 +35,18 @@ pub fn holder(wanted: Frontend) -> Option<String> {
             }
         }
     })
+}
+
+/// Whether any socket of the host's has the port, if only as one end of a connection.
+pub fn is_bound(wanted: Frontend) -> bool {
+    let kind = match wanted.protocol {
+        Protocol::Tcp => SocketType::STREAM,
+        Protocol::Udp => SocketType::DGRAM,
+        Protocol::Sctp => return false,
+    };
+    let socket = rustix::net::socket_with(AddressFamily::INET, kind, SocketFlags::CLOEXEC, None);
+    let address = SocketAddr::new(wanted.address.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), wanted.port);
+    socket.is_ok_and(|socket| rustix::net::bind(socket, &address) == Err(Errno::ADDRINUSE))
 }
 
 /// A port on every address leaves out the loopback ones but 127.0.0.1, such as systemd-resolved's.

@@ -5,10 +5,13 @@ mod frontends;
 mod health;
 mod host_ports;
 mod listeners;
+mod ports;
 mod task;
+mod tenancy;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
@@ -18,6 +21,8 @@ use tokio::sync::watch;
 pub(super) use self::frontends::protocol;
 pub use self::host_ports::HostPort;
 use self::host_ports::{Holding, Holdings};
+use self::ports::Port;
+pub use self::ports::Ports;
 pub use self::task::serve;
 use super::barrier::Barrier;
 use crate::key::PodKey;
@@ -34,6 +39,8 @@ const PATIENCE: Duration = Duration::from_secs(10);
 pub struct Services {
     barrier: Barrier,
     holdings: watch::Sender<Holdings>,
+/// The node's ports that the tenant wants and cannot have.
+refused_ports: watch::Sender<BTreeMap<Port, Fault>>,
 }
 
 impl Services {
@@ -58,9 +65,10 @@ impl Services {
         if !ports.is_empty() && !pod.desired.host_network() {
             let wanted = Holding { ports: ports.clone(), address: pod.address };
             wanted.check(&pod.key, &self.holdings.borrow())?;
-            crate::blocking(move || HostPort::check_listeners(&wanted.ports)).await?;
+            // Another tenant's pod is checked as it takes the port, and is not told who has it.
+if pod.tenant.name.is_system() { crate::blocking(move || HostPort::check_listeners(&wanted.ports)).await?; }
         }
-        self.hold(&pod.key, ports, pod.address)?;
+        self.hold(&pod.key, ports.clone(), pod.address)?;
         // These may be what brings the API server or the network up.
         let is_early = pod.desired.is_static() || pod.desired.host_network();
         if is_early && !is_listed(pod.tenant.source.view()) {
@@ -72,7 +80,13 @@ impl Services {
                 .evidence("the pod would find their addresses closed")
                 .fix("check that the node can list Services and EndpointSlices"))
         });
-        if pod.desired.host_network() { Ok(()) } else { passed }
+        let refused = self.refused_ports.borrow();
+        let mut wanted = ports.iter().filter_map(HostPort::frontend);
+        match wanted.find_map(|wanted| refused.get(&(wanted.protocol, wanted.port))) {
+            Some(fault) => Err(fault.clone()),
+            None if pod.desired.host_network() => Ok(()),
+            None => passed,
+        }
     }
 
     /// Called once a pod has its link.
@@ -82,7 +96,7 @@ impl Services {
             let address = Some(address).filter(|_| !cni.forwards_ports_of(&pod.key));
             return self.admit(&PodContext { address, ..pod.clone() }).await;
         }
-        if HostPort::all_of(&pod.desired).iter().any(HostPort::is_on_loopback) {
+        if pod.tenant.name.is_system() && HostPort::all_of(&pod.desired).iter().any(HostPort::is_on_loopback) {
             pod.tenant.network.vpc()?.route_loopback(address).await?;
         }
         Ok(())

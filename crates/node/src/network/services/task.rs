@@ -10,14 +10,20 @@ use berth_daemon::SERVICE_LABEL;
 use berth_fault::Fault;
 use berth_network::Vpc;
 use berth_network::services::{Frontend, Protocol, Proxy, Route};
+use berth_tenancy::TenantId;
+use futures::future::OptionFuture;
 use k8s_openapi::api::core::v1::Service;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::ResourceExt;
+use tokio::sync::watch;
 
 use super::claims::{Claim, Claims, Owner, Rank};
 use super::health::HealthServers;
 use super::host_ports::{Holding, Holdings};
-use super::{RETRY, frontends, is_listed};
+use super::{RETRY, frontends, is_listed, tenancy};
+use super::ports::Port;
+use crate::key::TenantName;
+use crate::tenancy::Lodging;
 use crate::network::dns::Redirect;
 use crate::source::Event;
 use crate::tenant::Tenant;
@@ -29,6 +35,11 @@ pub async fn serve(tenant: &Tenant) {
     let (barrier, mut holdings) =
         (&network.services.barrier, network.services.holdings.subscribe());
     let (mut task, mut leases) = (Task::new(tenant), network.watch_leases());
+    let (mut ledger, mut terms) = (tenant.node.ports.watch(), tenant.lodging().map(Lodging::watch_terms));
+    ledger.mark_changed();
+    if let Some(lodging) = tenant.lodging() {
+        task.claims.set(&Owner::Tenancy, tenancy::api_server(&lodging.terms()));
+    }
     loop {
         tokio::select! {
             () = task.services.changed() => {}
@@ -37,10 +48,13 @@ pub async fn serve(tenant: &Tenant) {
             () = tokio::time::sleep(RETRY), if task.failure.is_some() => {}
             _ = redirect.changed() => {}
             _ = holdings.changed() => {}
-            _ = leases.changed(), if network.cni.is_some() => {}
+            _ = leases.changed(), if task.lists_pods => {}
+            _ = ledger.changed() => {}
+            Some(_) = OptionFuture::from(terms.as_mut().map(watch::Receiver::changed)) => {}
             _ = vpc.changed() => vpc.mark_changed(),
         }
-        if vpc.borrow_and_update().has_changed() {
+        let lists_pods = network.has_scattered_pods();
+if vpc.borrow_and_update().has_changed() | (std::mem::replace(&mut task.lists_pods, lists_pods) != lists_pods) {
             task.proxy = None;
         }
         if !is_listed(view) {
@@ -52,6 +66,7 @@ pub async fn serve(tenant: &Tenant) {
                 task.take_services(&vpc);
                 task.take_holdings(&holdings.borrow_and_update());
                 task.take_redirect(*redirect.borrow_and_update());
+task.share_ports();
                 task.write(&vpc).await
             }
             Err(fault) => Err(fault),
@@ -69,9 +84,13 @@ struct Task<'a> {
     holdings: Holdings,
     redirect: Option<Redirect>,
     claims: Claims,
-    /// Under plugins, the pods that the proxy has been told of.
+    /// Whether the proxy is told of each pod, since they are in no one range.
+lists_pods: bool,
+/// Those that it has been told of.
     pods: BTreeSet<Ipv4Addr>,
     health: HealthServers,
+/// In `system`, the ports that lead to other tenants.
+lent: BTreeMap<TenantName, (TenantId, BTreeSet<Port>)>,
     /// `None` when the table is to be written afresh.
     proxy: Option<Proxy>,
     failure: Option<Fault>,
@@ -89,6 +108,8 @@ impl<'a> Task<'a> {
             redirect: None,
             claims: Claims::default(),
             pods: BTreeSet::new(),
+lists_pods: false,
+lent: BTreeMap::new(),
             health: HealthServers::default(),
             proxy: None,
             failure: None,
@@ -172,7 +193,39 @@ impl<'a> Task<'a> {
         self.claim(Owner::Dns, claims.collect());
     }
 
-    fn claim(&mut self, owner: Owner, claims: Vec<Claim>) {
+    /// Tells the node which of its ports this tenant wants.
+    fn share_ports(&mut self) {
+        let Tenant { node, name, network, source, .. } = self.tenant;
+        let checks = self.health.ports().map(|(name, port)| ((Protocol::Tcp, port), Owner::Service(name.clone())));
+        let claimed = self.claims.node_ports(node.address.into()).map(|(port, owner)| (port, owner.clone()));
+        let owners: BTreeMap<Port, Owner> = checks.chain(claimed).collect();
+        let wanted = owners.keys().copied().collect();
+        let Some(lodging) = self.tenant.lodging() else {
+            node.ports.give_system(wanted);
+            let ledger = node.ports.watch().borrow().clone();
+            if ledger.tenants != self.lent {
+                self.claims.set(&Owner::Tenancy, tenancy::lent(&ledger));
+                self.lent = ledger.tenants;
+            }
+            return;
+        };
+        let refused = node.ports.take(name, &lodging.terms(), &wanted);
+        let known = network.services.refused_ports.send_replace(refused.clone());
+        for (port, fault) in refused.into_iter().filter(|(port, _)| !known.contains_key(port)) {
+            let fault = fault.evidence(format!("{} wants it", owners[&port]));
+            match &owners[&port] {
+                Owner::Pod(pod) => source.announce(pod, Event::fault(&fault)),
+                _ => source.announce_node(Event::fault(&fault)),
+            }
+        }
+    }
+
+    fn claim(&mut self, owner: Owner, mut claims: Vec<Claim>) {
+        if let Some(lodging) = self.tenant.lodging() {
+            let (node, terms) = (self.tenant.node.address.into(), lodging.terms());
+            let fault = tenancy::adapt(&mut claims, &owner, node, &terms);
+            fault.iter().for_each(|fault| self.tenant.source.announce_node(Event::fault(fault)));
+        }
         for conflict in self.claims.set(&owner, claims) {
             self.warn("ServiceAddressConflict", conflict);
         }
@@ -195,16 +248,14 @@ impl<'a> Task<'a> {
     async fn apply(&mut self, vpc: &Vpc) -> Result<(), Fault> {
         let network = &self.tenant.network;
         let leases =
-            network.cni.as_ref().map(|_| network.leases.borrow().values().copied().collect());
+            self.lists_pods.then(|| network.leases.borrow().values().copied().collect());
         let old_pods = std::mem::replace(&mut self.pods, leases.unwrap_or_default());
         let is_current = self.proxy.is_some() && self.failure.is_none() && old_pods == self.pods;
         let proxy = match &mut self.proxy {
             Some(proxy) => proxy,
             none => {
                 self.claims.touch_all();
-                none.insert(match network.cni {
-                    Some(_) => Proxy::for_listed_pods(vpc.namespace(), &network.tag)?,
-                    None => Proxy::new(vpc.namespace(), &network.tag, vpc.pod_range())?,
+                none.insert(match self.lists_pods { true => Proxy::for_listed_pods(vpc.namespace(), &network.tag)?, false => Proxy::new(vpc.namespace(), &network.tag, vpc.pod_range())?,
                 })
             }
         };

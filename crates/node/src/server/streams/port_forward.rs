@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddrV4};
 use std::sync::Arc;
 
 use axum::extract::{Path, Request, State};
@@ -135,8 +135,8 @@ async fn dial(pod: &Target, port: u16) -> io::Result<TcpStream> {
     // Inside a VM's namespace, its address leads to nobody.
     let guest = pod.entry.observed.borrow().address.filter(|_| pod.entry.desired.borrow().is_vm());
     if let Some(address) = guest {
-        let socket =
-            tokio::time::timeout(STREAM_CREATION, TcpStream::connect((address, port))).await??;
+        let dial = crate::network::dial(pod.lodging.as_ref(), SocketAddrV4::new(address, port));
+let socket = tokio::time::timeout(STREAM_CREATION, dial).await??;
         return socket.set_nodelay(true).map(|()| socket);
     }
     let sockets = || (TcpSocket::new_v4(), TcpSocket::new_v6());

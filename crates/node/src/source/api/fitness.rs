@@ -25,7 +25,9 @@ pub enum Fitness {
 impl Fitness {
     pub fn of(tenant: &Tenant) -> Self {
         let network = || Some((Subject::Network, tenant.network.vpc().err()?));
-        let Some((subject, fault)) = tenant.node.ailments.first().or_else(network) else {
+        // A tenant's VPC needs none of the plugins of `system`.
+let ailment = tenant.node.ailments.first().filter(|(subject, _)| *subject == Subject::Host || tenant.name.is_system());
+let Some((subject, fault)) = ailment.or_else(network) else {
             return Self::Fit;
         };
         let works = |pod: &Observed| {

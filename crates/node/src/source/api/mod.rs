@@ -4,6 +4,7 @@ mod calls;
 mod data;
 mod events;
 mod fitness;
+mod guest;
 mod pods;
 mod registration;
 mod standby;
@@ -21,7 +22,7 @@ use berth_fault::{Code, Fault, OrFault};
 use berth_manifest::{Label, Taint};
 use berth_network::{IpNet, Ipv4Net, Namespace, Routing, Uplink};
 use futures::FutureExt;
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, OptionFuture};
 use k8s_openapi::api::authentication::v1::{BoundObjectReference, TokenRequest, TokenRequestSpec};
 use k8s_openapi::api::core::v1::{PodStatus, ServiceAccount, ServiceAccountTokenProjection};
 use kube::api::PostParams;
@@ -32,6 +33,7 @@ use tokio::sync::watch;
 
 use self::calls::{Calls, status_code};
 use self::events::Events;
+pub(crate) use self::guest::serve_guest;
 pub use self::standby::Standby;
 use self::statics::Statics;
 use super::{DataKey, Event, Lookup, Source, Token};
@@ -63,6 +65,8 @@ pub struct Membership {
     pub client_authority: Option<PathBuf>,
     /// A folder of pods to run beside the cluster's own.
     pub static_pods: PathBuf,
+/// Whether to serve the tenants that the cluster grants this node.
+pub tenants: bool,
 }
 
 /// The node that a kubeconfig's client certificate is for.
@@ -91,14 +95,14 @@ pub async fn serve(
         taints,
         serving_certificate,
         client_authority,
-        static_pods,
-    } = membership;
+        static_pods, tenants, } = membership;
+let server = config.cluster_url.host().and_then(|host| host.parse().ok());
     let credentials = Credentials::load(&node, serving_certificate, client_authority, &config)?;
     let listener = server::listen(node.address, kubelet_port).await?;
     let source = Arc::new(ApiSource::connect(config, node.name.clone())?);
     let client = source.calls.client.clone();
     let uplink = Uplink::find(&Namespace::current()?, node.address, routing).await?;
-    let site = Site { uplink, pod_ranges: cluster_ranges, delegation };
+    let site = Site { uplink, pod_ranges: cluster_ranges, delegation, lodging: None };
     let tenant = Tenant::new(TenantName::system(), node, source.clone(), Some(site));
     crate::network::start(&tenant).await?;
     let (never, ..) = tokio::join!(
@@ -107,6 +111,7 @@ pub async fn serve(
         statics::keep_mirrors(&source, &tenant, source.statics.subscribe()),
         view::fill(&source),
         crate::network::serve(&tenant),
+OptionFuture::from(tenants.then(|| crate::tenancy::serve(&tenant, server))),
         registration::maintain(&source, &tenant, pod_range, kubelet_port, &labels, &taints),
         server::serve_kubelet(listener, credentials, client.clone(), tenant.clone()),
     );
@@ -221,6 +226,8 @@ impl Source for ApiSource {
     fn view(&self) -> &View {
         &self.view
     }
+
+fn client(&self) -> Option<Client> { Some(self.calls.client.clone()) }
 
     fn announce_node(&self, event: Event) {
         self.events.about_node(event);

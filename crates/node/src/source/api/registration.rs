@@ -22,8 +22,9 @@ use tokio::time::Instant;
 use super::fitness::{Fitness, condition};
 use super::{ApiSource, CALL_TIMEOUT, Change, fault};
 use crate::admission::Offer;
-use crate::host::{self, Capacity};
+use crate::host;
 use crate::pressure::{self, Pressure};
+use crate::share::Share;
 use crate::source::Event;
 use crate::tenant::Tenant;
 use crate::view::REACH_ANNOTATION;
@@ -42,6 +43,9 @@ const IMAGES_LISTED: usize = 50;
 
 const RETRY: Duration = Duration::from_secs(1);
 
+/// Other tenants' pods change what is allocatable. Changes within this time make one report.
+const COALESCING: Duration = Duration::from_millis(500);
+
 /// Keeps the node registered and its status true, for ever.
 pub async fn maintain(
     source: &ApiSource,
@@ -52,6 +56,7 @@ pub async fn maintain(
     taints: &[Taint],
 ) {
     let registration = Registration {
+room: watch::Sender::new(Share::open_to(tenant)),
         source,
         tenant,
         nodes: Api::all(source.calls.client.clone()),
@@ -69,7 +74,8 @@ pub async fn maintain(
         let (mut pressures, store) = (tenant.node.pressures.subscribe(), &tenant.node.images.store);
         let (mut image_check, mut images) =
             (tokio::time::interval(IMAGE_CHECK), store.last_change());
-        let mut ailments = tenant.node.ailments.watch();
+        let mut room = registration.room.subscribe();
+let mut ailments = tenant.node.ailments.watch();
         let mut recheck = tokio::time::interval(crate::ailments::RECHECK);
         recheck.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
@@ -89,6 +95,7 @@ pub async fn maintain(
                 }
                 Ok(()) = pressures.changed() => false,
                 Ok(()) = ailments.changed() => false,
+                Ok(()) = room.changed() => false,
                 // A network that failed is tried again, and the last working pod may have gone.
                 _ = recheck.tick(), if !is_fit && matches!(known, Some(Some(_))) => false,
                 _ = image_check.tick() => {
@@ -129,7 +136,7 @@ pub async fn maintain(
             }
         }
     };
-    tokio::join!(keep_status, registration.keep_lease(uids));
+    tokio::join!(keep_status, registration.keep_lease(uids), registration.keep_room());
 }
 
 /// An operator gives a node an extended resource by editing its capacity, and the node makes it
@@ -151,7 +158,8 @@ struct Registration<'a> {
     kubelet_port: u16,
     labels: &'a [Label],
     taints: &'a [Taint],
-}
+/// What is to be shown as allocatable.
+room: watch::Sender<Share>, }
 
 impl Registration<'_> {
     fn name(&self) -> &str {
@@ -240,7 +248,7 @@ impl Registration<'_> {
             })
         };
         let extended = unshared_resources(node);
-        if !overdue && extended.is_empty() && !self.conditions(shown).iter().any(differs) {
+        if !overdue && extended.is_empty() && self.shows_place(node) && !self.conditions(shown).iter().any(differs) {
             return Ok(false);
         }
         let mut status = self.status(shown);
@@ -263,6 +271,41 @@ impl Registration<'_> {
         patched.map(|_| true).map_err(|error| fault("report the node's status", &error))
     }
 
+    /// Whether `node` has the right room, and to a tenant, the right address and port.
+    fn shows_place(&self, node: &Node) -> bool {
+        let Some(status) = &node.status else { return false };
+        let amount = crate::resources::amount;
+        let shows = |(name, ours): (&str, String)| {
+            let shown = status.allocatable.as_ref().and_then(|all| all.get(name));
+            shown.is_some_and(|shown| amount(name, shown) == amount(name, &Quantity(ours)))
+        };
+        let is_reached = || {
+            let (ours, theirs) = (self.status(&[]), json!(status));
+            ["addresses", "daemonEndpoints"].iter().all(|field| ours[field] == theirs[field])
+        };
+        let room = *self.room.borrow();
+        room.quantities().all(shows) && (self.tenant.name.is_system() || is_reached())
+    }
+
+    async fn keep_room(&self) {
+        let (tenant, mut turnover) = (self.tenant, self.tenant.node.pods.watch_turnover());
+        loop {
+            let coalesced = async {
+                _ = turnover.changed().await;
+                tokio::time::sleep(COALESCING).await;
+            };
+            tokio::select! {
+                () = coalesced => {}
+                () = tenant.shortage.notified() => {}
+            }
+            turnover.mark_unchanged();
+            let room = Share::open_to(tenant);
+            if self.room.send_if_modified(|old| std::mem::replace(old, room) != room) {
+                tenant.share_out();
+            }
+        }
+    }
+
     /// They go with the status, so that no node sees a new address with an old subnet.
     fn annotations(&self) -> Value {
         let site = self.tenant.network.site.as_ref();
@@ -272,17 +315,10 @@ impl Registration<'_> {
 
     fn status(&self, shown: &[NodeCondition]) -> Value {
         let node = &self.tenant.node;
-        let quantities = |Capacity { cpus, memory, storage, pods, .. }| {
-            json!({
-                "cpu": cpus.to_string(),
-                "memory": format!("{}Ki", memory / 1024),
-                "ephemeral-storage": format!("{}Ki", storage / 1024),
-                "pods": pods.to_string(),
-            })
-        };
-        json!({
-            "capacity": quantities(node.capacity),
-            "allocatable": quantities(node.capacity.allocatable()),
+        let quantities = |share: Share| BTreeMap::from_iter(share.quantities());
+json!({
+            "capacity": quantities(Share::whole(node.capacity)),
+            "allocatable": quantities(*self.room.borrow()),
             "conditions": self.conditions(shown),
             "addresses": [{"type": "InternalIP", "address": node.address}, {"type": "Hostname", "address": node.name}],
             "daemonEndpoints": {"kubeletEndpoint": {"Port": self.kubelet_port}},
@@ -303,11 +339,11 @@ impl Registration<'_> {
 
     /// The largest images that this tenant may use, by which the scheduler prefers a node.
     async fn images(&self) -> Value {
-        let store = self.tenant.node.images.store.clone();
+        let (store, owner) = (self.tenant.node.images.store.clone(), self.tenant.image_owner());
         let mut images = BTreeMap::<_, BTreeSet<String>>::new();
         for listed in crate::blocking(move || store.list()).await.unwrap_or_default() {
             let Listed { reference, tenant, image, .. } = listed;
-            if tenant.is_none_or(|tenant| tenant == self.tenant.name.as_str()) {
+            if tenant.is_none_or(|tenant| tenant == owner) {
                 let names = images.entry((image.size, image.id.to_string())).or_default();
                 names.extend(image.repo_digest.into_iter().chain([reference.to_string()]));
             }

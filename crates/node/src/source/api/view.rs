@@ -16,7 +16,7 @@ use crate::view::{Listing, Name, Table, View, Viewed};
 const DOUBT: Duration = Duration::from_secs(3);
 
 pub async fn fill(source: &ApiSource) {
-    let View { services, slices, service_ranges, nodes, policies, namespaces, pods, .. } =
+    let View { services, slices, service_ranges, nodes, policies, namespaces, pods, addresses, .. } =
         &source.view;
     tokio::join!(
         fill_table(source, services),
@@ -26,6 +26,7 @@ pub async fn fill(source: &ApiSource) {
         fill_table(source, policies),
         fill_table(source, namespaces),
         fill_table(source, pods),
+fill_table(source, addresses),
     );
 }
 
