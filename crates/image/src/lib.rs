@@ -22,5 +22,5 @@ pub use digest::Digest;
 pub use disk::{DiskCheck, peek};
 pub use pull::{Progress, PullOptions};
 pub use reference::Reference;
-pub use registry::{Keychain, Registries, tls_provider};
+pub use registry::{Guest, Keychain, Registries, tls_provider};
 pub use store::{Image, Listed, Store};

@@ -12,9 +12,9 @@ use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use crate::layer::{Expected, PARALLEL};
 use crate::manifest::{self, Configuration, Descriptor, Document, Manifest};
-use crate::registry::{Endpoint, Session};
+use crate::registry::{Endpoint, Session, is_barred};
 use crate::store::{Naming, Work};
-use crate::{Digest, DiskCheck, Image, Keychain, Reference, Registries, Store, limits};
+use crate::{Digest, DiskCheck, Guest, Image, Keychain, Reference, Registries, Store, limits};
 
 #[derive(Clone, Default)]
 pub struct PullOptions {
@@ -24,6 +24,9 @@ pub struct PullOptions {
     pub disks: Option<DiskCheck>,
     /// Called on the pull's own task, so it must not block.
     pub progress: Option<Arc<dyn Fn(Progress) + Send + Sync>>,
+    /// Set for a tenant that the operator does not trust. It dials no barred address, and gets
+    /// neither the operator's logins nor other tenants' layers. `keychain` must be its own.
+    pub guest: Option<Guest>,
 }
 
 /// A step of a pull. A layer goes by its digest in the manifest, and sizes are compressed.
@@ -61,6 +64,11 @@ impl PullOptions {
         (mirrors, last): (Vec<Endpoint>, Endpoint),
         attempt: impl Fn(Endpoint) -> F,
     ) -> Result<Image, Fault> {
+        // A mirror's login too may open private repositories, and a guest chooses the repository.
+        let attempt = |endpoint: Endpoint| match self.guest {
+            Some(_) => attempt(Endpoint { credential: None, ..endpoint }),
+            None => attempt(endpoint),
+        };
         let mut evidence = Vec::new();
         for mirror in mirrors {
             let host = mirror.host.clone();
@@ -117,6 +125,7 @@ impl Pull<'_> {
             session.act_as(credential);
             match self.resolve(&session).await {
                 Ok((digest, manifest)) => return self.fetch(&session, digest, manifest).await,
+                Err(fault) if is_barred(&fault) => return Err(fault),
                 // Some registries hide what a user may not read.
                 Err(fault) if fault.code == Code::ImageNotFound => {
                     refusal =

@@ -6,12 +6,13 @@ use std::sync::Arc;
 use berth_fault::{Code, Fault};
 use bytes::Bytes;
 use reqwest::header::{ETAG, IF_MODIFIED_SINCE, IF_NONE_MATCH, IF_RANGE, LAST_MODIFIED, RANGE};
-use reqwest::{Client, RequestBuilder, Response, StatusCode, Url};
+use reqwest::{RequestBuilder, Response, StatusCode, Url};
 use tokio::sync::mpsc;
 
 use super::{DiskCheck, Origin, Staged, too_large};
 use crate::pull::{blocking, pipe};
-use crate::registry::{Credential, Endpoint, Failure, client};
+use crate::registry::client::{self, Client, Unanswered};
+use crate::registry::{Credential, Endpoint, Failure};
 use crate::store::Work;
 use crate::{Digest, Image, Progress, PullOptions, Reference, Store, limits};
 
@@ -38,12 +39,12 @@ impl Store {
         let (stored, digest) = (stored.filter(|_| pinned.is_none()), origin.digest);
         let stored = stored.as_ref();
         let attempt = |endpoint: Endpoint| async move {
-            let settings = endpoint.clone();
-            let client = blocking(move || client::build(&settings)).await?;
+            let (settings, guest) = (endpoint.clone(), options.guest.clone());
+            let client = blocking(move || client::build(&settings, guest)).await?;
             let download = Download { endpoint: &endpoint, client, options, digest, check };
             download.run(self, tenant, reference, stored).await
         };
-        options.first_of(options.registries.disk_endpoints(&origin.url), attempt).await
+        options.first_of(options.registries.disk_endpoints(&origin), attempt).await
     }
 }
 
@@ -154,12 +155,13 @@ impl Download<'_> {
                 Some(Credential::AccessToken(token)) => request.bearer_auth(token),
                 _ => request,
             };
-            let failure = match complete(request).send().await {
+            let failure = match self.client.send(complete(request)).await {
                 Ok(response) => match self.objection(&response) {
                     None => return Ok(response),
                     Some(failure) => failure,
                 },
-                Err(error) => self.unreachable(error),
+                Err(Unanswered::Refused(fault)) => return Err(fault),
+                Err(Unanswered::Transport(error)) => self.unreachable(error),
             };
             failure.wait_out(failures, self.endpoint, self.options).await?;
         }
@@ -175,6 +177,9 @@ impl Download<'_> {
                 "add the file's digest to the name, as in NAME@sha256:DIGEST",
             ),
             200 | 206 | 304 => return None,
+            401 | 403 if self.options.guest.is_some() => {
+                (status.to_string(), "use a disk that needs no login, or a containerDisk")
+            }
             401 | 403 => (status.to_string(), "put a login under `configs` in registries.yaml"),
             404 | 410 => {
                 (status.to_string(), "check the name: it is the disk's URL, less https://")

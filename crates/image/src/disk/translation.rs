@@ -24,6 +24,8 @@ pub fn is_disk_name(registry: &str, repository: &str) -> bool {
 pub struct Origin {
     pub url: Url,
     pub digest: Option<Digest>,
+    /// An alias spells out its host and port, so that no name can choose them.
+    pub is_named: bool,
 }
 
 /// An entry of `translations` in `registries.yaml`, as Virtlet writes it.
@@ -68,12 +70,12 @@ impl Translations {
         };
         let alias = self.0.iter().find_map(|(pattern, entry)| match pattern {
             Some(pattern) if pattern.is_match(&name) => {
-                Some((pattern.replace(&name, &entry.url).into_owned(), entry.digest))
+                Some((pattern.replace(&name, &entry.url).into_owned(), entry))
             }
-            _ => (entry.name.as_ref() == Some(&name)).then(|| (entry.url.clone(), entry.digest)),
+            _ => (entry.name.as_ref() == Some(&name)).then(|| (entry.url.clone(), entry)),
         });
-        let (url, digest) = match alias {
-            Some(alias) => alias,
+        let (url, entry) = match alias {
+            Some((url, entry)) => (url, Some(entry)),
             None if !is_disk_name(registry, repository) => return Ok(None),
             None if !name.contains('/') => {
                 return Err(format!(
@@ -82,7 +84,11 @@ impl Translations {
             }
             None => (format!("https://{name}"), None),
         };
-        Ok(Some(Origin { url: web_url(&url)?, digest: reference.digest().or(digest) }))
+        let url = web_url(&url)?;
+        let written = entry.and_then(|entry| Url::parse(&entry.url).ok());
+        let is_named = written.is_some_and(|written| written.origin() == url.origin());
+        let digest = reference.digest().or(entry.and_then(|entry| entry.digest));
+        Ok(Some(Origin { url, digest, is_named }))
     }
 }
 

@@ -4,9 +4,10 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use berth_fault::{Code, Fault};
 use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderValue, WWW_AUTHENTICATE};
-use reqwest::{Client, Response, Url};
+use reqwest::{Response, Url};
 use serde::Deserialize;
 
+use super::client::Client;
 use super::failure::{Failure, read_document};
 use super::keychain::Credential;
 use crate::Reference;
@@ -110,7 +111,8 @@ impl Applicant<'_> {
             _ => self.client.get(url),
         };
         let host = realm.authority();
-        let response = request.send().await.map_err(|error| Failure::of_transport(error, host))?;
+        let response =
+            self.client.send(request).await.map_err(|why| Failure::of_unanswered(why, host))?;
         if !response.status().is_success() {
             // OAuth reports a bad grant as a bad request.
             let bad_grant = response.status() == reqwest::StatusCode::BAD_REQUEST;

@@ -6,20 +6,54 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use berth_fault::{Code, Fault, chain};
-use reqwest::{Certificate, Client, Identity};
+use reqwest::{Certificate, Identity, RequestBuilder, Response, Url, redirect};
 
 use super::Endpoint;
+use super::guard::{Guard, Guest};
 
 /// Where Docker keeps each registry's certificates, in a folder named for its host and port.
 pub const CERTS_D: &str = "/etc/docker/certs.d";
 
+pub struct Client {
+    http: reqwest::Client,
+    guard: Option<Guard>,
+}
+
+/// Why a request got no response.
+pub enum Unanswered {
+    /// A guest's request was stopped here, and would be again.
+    Refused(Fault),
+    Transport(reqwest::Error),
+}
+
+impl Client {
+    pub fn get(&self, url: Url) -> RequestBuilder {
+        self.http.get(url)
+    }
+
+    pub fn post(&self, url: Url) -> RequestBuilder {
+        self.http.post(url)
+    }
+
+    /// Every request must go through this: the builder's own `send` would pass the guard by.
+    pub async fn send(&self, request: RequestBuilder) -> Result<Response, Unanswered> {
+        let request = request.build().map_err(Unanswered::Transport)?;
+        match &self.guard {
+            Some(guard) => guard.send(&self.http, request).await,
+            None => self.http.execute(request).await.map_err(Unanswered::Transport),
+        }
+    }
+}
+
 /// Reads the system's trust store, so it blocks.
-pub fn build(endpoint: &Endpoint) -> Result<Client, Fault> {
+pub fn build(endpoint: &Endpoint, guest: Option<Guest>) -> Result<Client, Fault> {
     tls_provider();
     let authorities = authorities(endpoint)?;
-    let identity = identity(endpoint)?;
+    // Client certificates are the operator's.
+    let identity = if guest.is_some() { None } else { identity(endpoint)? };
+    let guard = guest.map(|rule| Guard::new(rule, endpoint));
     let builder = || {
-        let mut builder = Client::builder()
+        let mut builder = reqwest::Client::builder()
             .user_agent(concat!("berth/", env!("CARGO_PKG_VERSION")))
             .connect_timeout(endpoint.stall_timeout / 3)
             .read_timeout(endpoint.stall_timeout)
@@ -28,13 +62,17 @@ pub fn build(endpoint: &Endpoint) -> Result<Client, Fault> {
         if let Some(identity) = &identity {
             builder = builder.identity(identity.clone());
         }
+        if let Some(guard) = &guard {
+            builder = builder.dns_resolver(guard.clone()).redirect(redirect::Policy::none());
+        }
         // To a proxy, loopback means its own machine.
         if endpoint.is_loopback() { builder.no_proxy() } else { builder }
     };
     // The first fails on a host with no trust store, which private registries do not need.
-    (builder().tls_certs_merge(authorities.clone()).build())
+    let http = (builder().tls_certs_merge(authorities.clone()).build())
         .or_else(|_| builder().tls_certs_only(authorities).build())
-        .map_err(|error| invalid(format!("cannot set up TLS for {}", endpoint.host), &error))
+        .map_err(|error| invalid(format!("cannot set up TLS for {}", endpoint.host), &error))?;
+    Ok(Client { http, guard })
 }
 
 fn authorities(endpoint: &Endpoint) -> Result<Vec<Certificate>, Fault> {

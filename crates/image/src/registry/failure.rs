@@ -10,7 +10,7 @@ use reqwest::{Response, StatusCode};
 use serde::Deserialize;
 
 use super::Endpoint;
-use super::client::CERTS_D;
+use super::client::{CERTS_D, Unanswered};
 use super::keychain::Credential;
 use crate::{Progress, PullOptions, Reference, limits};
 
@@ -63,6 +63,13 @@ impl Failure {
     /// `fault`, which passes if the status of `response` says so.
     pub fn of_status(fault: Fault, response: &Response) -> Self {
         Self { fault, retry_after: retry_after(response) }
+    }
+
+    pub fn of_unanswered(why: Unanswered, host: &str) -> Self {
+        match why {
+            Unanswered::Refused(fault) => fault.into(),
+            Unanswered::Transport(error) => Self::of_transport(error, host),
+        }
     }
 
     /// A request to `host` got no answer, or only part of one.

@@ -6,6 +6,7 @@
 mod auth;
 pub mod client;
 mod failure;
+mod guard;
 mod helper;
 mod keychain;
 mod session;
@@ -13,6 +14,7 @@ mod settings;
 
 pub use self::client::tls_provider;
 pub use failure::Failure;
+pub use guard::{Guest, is_barred};
 pub use keychain::{Credential, Keychain};
 pub use session::Session;
 pub use settings::{Endpoint, Registries};

@@ -6,13 +6,14 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use berth_fault::Fault;
 use bytes::Bytes;
 use reqwest::header::{ACCEPT, AUTHORIZATION, HeaderValue, RANGE};
-use reqwest::{Client, Response, StatusCode, Url};
+use reqwest::{Response, StatusCode, Url};
 use tokio::sync::mpsc;
 
+use super::Endpoint;
 use super::auth::{Applicant, Challenge};
+use super::client::{self, Client, Unanswered};
 use super::failure::{Failure, read_document, tls_error};
 use super::keychain::Credential;
-use super::{Endpoint, client};
 use crate::digest::corrupt;
 use crate::manifest::{self, Descriptor};
 use crate::pull::blocking;
@@ -36,8 +37,8 @@ impl<'a> Session<'a> {
         image: &'a Reference,
         options: &'a PullOptions,
     ) -> Result<Self, Fault> {
-        let settings = endpoint.clone();
-        let client = blocking(move || client::build(&settings)).await?;
+        let (settings, guest) = (endpoint.clone(), options.guest.clone());
+        let client = blocking(move || client::build(&settings, guest)).await?;
         let (authorization, plain) = Default::default();
         Ok(Self { endpoint, image, options, client, credential: None, authorization, plain })
     }
@@ -177,12 +178,12 @@ impl<'a> Session<'a> {
             if let Some(authorization) = self.authorization().clone() {
                 request = request.header(AUTHORIZATION, authorization);
             }
-            match request.send().await {
+            match self.client.send(request).await {
                 Ok(response) => return Ok(response),
-                Err(error) if may_go_plain && self.lacks_tls(&error) => {
+                Err(Unanswered::Transport(error)) if may_go_plain && self.lacks_tls(&error) => {
                     self.plain.store(true, Ordering::Relaxed);
                 }
-                Err(error) => return Err(Failure::of_transport(error, self.host())),
+                Err(why) => return Err(Failure::of_unanswered(why, self.host())),
             }
         }
     }

@@ -41,6 +41,8 @@ pub struct Endpoint {
     pub repository: String,
     pub credential: Option<Credential>,
     pub tls: Tls,
+    /// The operator wrote its host and port, so no tenant rule applies to them.
+    pub is_named: bool,
     /// No endpoint comes after this one, so it is worth waiting for.
     pub is_last: bool,
     pub stall_timeout: Duration,
@@ -165,7 +167,7 @@ impl Registries {
         let mut endpoints = Vec::new();
         if let Some(mirror) = for_host(&self.mirrors, registry) {
             let repository = mirror.rewrite(reference.repository());
-            endpoints.extend(mirror.endpoints.iter().map(|url| self.endpoint(url, &repository)));
+            endpoints.extend(mirror.endpoints.iter().map(|url| self.named(url, &repository)));
         }
         // Listing a registry as its own mirror is how it is told to use plain HTTP.
         let listed = endpoints.iter().any(|endpoint| endpoint.host == registry);
@@ -190,15 +192,16 @@ impl Registries {
     }
 
     /// The same as [`Self::endpoints`] for a disk, whose path stands for the repository.
-    pub(crate) fn disk_endpoints(&self, url: &Url) -> (Vec<Endpoint>, Endpoint) {
-        let origin = self.endpoint(url, "");
+    pub(crate) fn disk_endpoints(&self, origin: &Origin) -> (Vec<Endpoint>, Endpoint) {
+        let url = &origin.url;
+        let origin = Endpoint { is_named: origin.is_named, ..self.endpoint(url, "") };
         let mut endpoints = Vec::new();
         if let Some(mirror) = for_host(&self.mirrors, &origin.host) {
             let path = mirror.rewrite(url.path().trim_start_matches('/'));
             for mut root in mirror.endpoints.iter().cloned() {
                 let folder = Some(root.path()).filter(|&path| path != "/v2").unwrap_or_default();
                 root.set_path(&format!("{folder}/{path}"));
-                endpoints.push(self.endpoint(&root, ""));
+                endpoints.push(self.named(&root, ""));
             }
         }
         let listed = endpoints.iter().any(|endpoint| endpoint.host == origin.host);
@@ -206,11 +209,16 @@ impl Registries {
         (endpoints, Endpoint { is_last: true, ..last })
     }
 
+    fn named(&self, url: &Url, repository: &str) -> Endpoint {
+        Endpoint { is_named: true, ..self.endpoint(url, repository) }
+    }
+
     fn endpoint(&self, url: &Url, repository: &str) -> Endpoint {
         let host = canonical_host(url.authority());
         let (credential, tls) = for_host(&self.configs, &host).cloned().unwrap_or_default();
         let (url, repository, stall_timeout) = (url.clone(), repository.into(), self.stall_timeout);
-        Endpoint { url, host, repository, credential, tls, is_last: false, stall_timeout }
+        let (is_named, is_last) = (false, false);
+        Endpoint { url, host, repository, credential, tls, is_named, is_last, stall_timeout }
     }
 }
 
