@@ -170,10 +170,20 @@ impl Pull<'_> {
         })
         .await?;
 
+        let (store, tenant) = (self.store.clone(), self.tenant.to_owned());
+        let known = match self.options.guest {
+            Some(_) => Some(blocking(move || store.layers_of(&tenant)).await?),
+            None => None,
+        };
+
         let mut seen = HashSet::new();
         let layers: Vec<_> = (manifest.layers.iter().zip(&configuration.diff_ids))
             .filter(|(_, diff_id)| seen.insert(**diff_id))
-            .map(|(blob, &diff_id)| self.fetch_layer(session, &work, blob, diff_id))
+            .map(|(blob, &diff_id)| {
+                // A diff ID is no proof of having the layer, so a guest must show the bytes.
+                let may_reuse = known.as_ref().is_none_or(|known| known.contains(&diff_id));
+                self.fetch_layer(session, &work, blob, diff_id, may_reuse)
+            })
             .collect();
         stream::iter(layers).buffer_unordered(PARALLEL).try_collect::<()>().await?;
 
@@ -188,12 +198,17 @@ impl Pull<'_> {
         work: &Arc<Work>,
         blob: &Descriptor,
         diff_id: Digest,
+        may_reuse: bool,
     ) -> Result<(), Fault> {
         let layer = blob.digest;
         // Replicas that start together download once. The host is in the key so that a slow
-        // registry holds up no pull from another.
-        let _turn = self.store.turn(format!("{} {diff_id}", session.host())).await;
-        if self.store.has_layer(diff_id) {
+        // registry holds up no pull from another. A guest takes no turn: it would download
+        // anyway, and could stall to hold up other tenants.
+        let _turn = match self.options.guest {
+            Some(_) => None,
+            None => Some(self.store.turn(format!("{} {diff_id}", session.host())).await),
+        };
+        if may_reuse && self.store.has_layer(diff_id) {
             self.options.report(Progress::Present { layer });
             return Ok(());
         }

@@ -14,6 +14,7 @@
 mod collect;
 mod names;
 mod reclaim;
+mod tenants;
 mod work;
 
 use std::collections::HashMap;
