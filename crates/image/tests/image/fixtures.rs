@@ -1,6 +1,7 @@
 //! Small images, a store to put them in, and ways to look at the result.
 
 use std::fs::{self, File};
+use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Arc, Mutex};
@@ -12,7 +13,11 @@ use berth_rig::{require, run, scratch, sh};
 use serde_json::{Value, json};
 use tar::EntryType;
 
+use crate::server::{Request, serve};
+
 pub const APP: &str = "localhost/app:1";
+/// The address that [`Node::guest`] may not dial.
+pub const BARRED: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 2);
 
 /// A layer, written entry by entry with no check on what the entries say.
 pub struct Layer(tar::Builder<Vec<u8>>);
@@ -121,6 +126,25 @@ pub fn manifest(image: &str) -> (Digest, Value) {
     (Digest::of(raw.as_bytes()), serde_json::from_str(&raw).unwrap())
 }
 
+/// Serves an image of one `layer`, said to be `diff_id`, and returns its name. `blob` gets each
+/// request for the layer.
+pub fn forged(
+    layer: Value,
+    diff_id: Digest,
+    blob: impl Fn(Request) + Send + Sync + 'static,
+) -> String {
+    let configuration = json!({"rootfs": {"diff_ids": [diff_id]}}).to_string();
+    let id = Digest::of(configuration.as_bytes());
+    let config = json!({"digest": id, "size": configuration.len()});
+    let manifest = json!({"schemaVersion": 2, "config": config, "layers": [layer]}).to_string();
+    let host = serve(move |request| match &request.line {
+        line if line.contains("/manifests/") => request.respond("200 OK", &manifest),
+        line if line.ends_with(&id.hex()) => request.respond("200 OK", &configuration),
+        _ => blob(request),
+    });
+    format!("{host}/forged")
+}
+
 /// A store, and the options and progress of its pulls.
 pub struct Node {
     pub folder: PathBuf,
@@ -132,6 +156,14 @@ pub struct Node {
 impl Node {
     pub fn new() -> Self {
         Self::at(&scratch().join("images"))
+    }
+
+    /// Pulls as a guest, and takes any file for a disk.
+    pub fn guest() -> Self {
+        let mut node = Self::new();
+        node.options.guest = Some(Arc::new(|address| (address == BARRED).then_some("test")));
+        node.options.disks = Some(|_| Ok(()));
+        node
     }
 
     pub fn at(folder: &Path) -> Self {
@@ -161,7 +193,11 @@ impl Node {
     }
 
     pub fn pull(&self, image: &str) -> Result<Image, Fault> {
-        block_on(self.store.pull("system", &name(image), &self.options))
+        self.pull_as("system", image)
+    }
+
+    pub fn pull_as(&self, tenant: &str, image: &str) -> Result<Image, Fault> {
+        block_on(self.store.pull(tenant, &name(image), &self.options))
     }
 
     pub fn find(&self, tenant: &str, image: &str) -> Option<Image> {

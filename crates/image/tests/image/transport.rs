@@ -17,7 +17,7 @@ use serde_json::json;
 use crate::fixtures::*;
 use crate::server::{Request, serve};
 
-fn tls_options(certificates: &Path) -> Options {
+pub fn tls_options(certificates: &Path) -> Options {
     let file = |name| certificates.join(name).display().to_string();
     let environment = vec![
         ("REGISTRY_HTTP_TLS_CERTIFICATE", file("leaf.cert")),
