@@ -7,7 +7,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::commands::{
     apply, check, cluster, controller, convert, doctor, exec, get, image, ingress, logs, node,
-    probe, run, vm,
+    probe, run, tenant, vm,
 };
 use crate::{Context, block_on, local};
 
@@ -39,7 +39,7 @@ enum Command {
     Delete(apply::DeleteArgs),
     /// Print manifests with Arktos's virtual machines as plain pods
     Convert(apply::Files),
-    /// List pods, Services or nodes
+    /// List pods, Services, nodes or tenants
     Get(get::Args),
     /// Print a container's log
     Logs(logs::Args),
@@ -56,6 +56,9 @@ enum Command {
     /// Create and manage local Kubernetes clusters
     #[command(subcommand)]
     Cluster(cluster::Command),
+    /// Give tenants control planes and VPCs of their own, on shared nodes
+    #[command(subcommand)]
+    Tenant(tenant::Command),
     /// Prove the pod network with real pods
     Check(check::Args),
     /// Be a node of an existing cluster
@@ -90,13 +93,14 @@ impl Cli {
             Command::Apply(args) => block_on(apply::apply(args, &context))?,
             Command::Delete(args) => return block_on(apply::delete(args, &context)),
             Command::Convert(files) => convert::run(&files)?,
-            Command::Get(args) => block_on(get::run(args, &context))?,
+            Command::Get(args) => return block_on(get::run(args, &context)),
             Command::Logs(args) => block_on(logs::run(args, &context))?,
             Command::Exec(args) => return block_on(exec::run(args, &context)),
             Command::Doctor(args) => return doctor::run(&args, &context),
             Command::Vm(command) => block_on(vm::run(command, &context))?,
             Command::Image(command) => block_on(image::run(command, &context))?,
             Command::Cluster(command) => return cluster::run(command, &context),
+            Command::Tenant(command) => block_on(tenant::run(command, &context))?,
             Command::Check(args) => return block_on(check::run(args, &context)),
             Command::Node(args) => block_on(node::run(*args, &context))?,
             Command::Controller(args) => block_on(controller::run(args))?,
@@ -131,6 +135,7 @@ impl Command {
             Self::Vm(command) => command.target().place.is_local(),
             Self::Cluster(command) => command.needs_root(),
             Self::Controller(_)
+            | Self::Tenant(_)
             | Self::Ingress(_)
             | Self::Doctor(_)
             | Self::Convert(_)

@@ -12,6 +12,7 @@ mod reach;
 mod remote;
 mod summary;
 mod table;
+mod tenants;
 
 use std::process::ExitCode;
 
@@ -23,6 +24,12 @@ use crate::context::Context;
 /// Wrong usage or unreadable input, which exits with status 2.
 #[derive(Debug)]
 pub struct Usage(pub String);
+
+impl Usage {
+    pub fn needs_cluster(things: &str) -> Self {
+        Self(format!("{things} belong to a cluster: add --cluster NAME or --kubeconfig FILE"))
+    }
+}
 
 impl std::fmt::Display for Usage {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {

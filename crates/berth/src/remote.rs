@@ -11,7 +11,7 @@ use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::discovery::Scope;
 use kube::{Api, Client, Config, ResourceExt};
 
-use crate::{Context, Usage};
+use crate::{Context, Usage, tenants};
 
 /// With no cluster named, a command speaks to what `berth run` started.
 #[derive(clap::Args)]
@@ -22,6 +22,9 @@ pub struct Place {
     /// Any cluster [default: $KUBECONFIG]
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
+    /// A tenant of that cluster [default: system]
+    #[arg(long, value_name = "NAME", value_parser = tenants::name)]
+    pub tenant: Option<String>,
     /// The namespace [default: the kubeconfig's, or "default"]
     #[arg(short, long)]
     namespace: Option<String>,
@@ -35,7 +38,7 @@ impl Place {
     }
 
     pub fn names_cluster(&self) -> bool {
-        self.cluster.is_some() || self.kubeconfig.is_some()
+        self.cluster.is_some() || self.kubeconfig.is_some() || self.tenant.is_some()
     }
 
     pub fn names_namespace(&self) -> bool {
@@ -48,20 +51,41 @@ impl Place {
 
     /// A client whose default namespace is the one that the command is for.
     pub async fn client(&self, context: &Context) -> anyhow::Result<Option<Client>> {
-        match self.is_local() {
-            true => Ok(None),
-            false => self.connect(context).await.map(Some),
+        match self.is_remote()? {
+            true => self.connect(context).await.map(Some),
+            false => Ok(None),
+        }
+    }
+
+    pub fn is_remote(&self) -> Result<bool, Usage> {
+        match self.is_local()
+            && self.tenant.as_deref().is_some_and(|it| it != berth_tenancy::SYSTEM)
+        {
+            true => Err(Usage::needs_cluster("tenants")),
+            false => Ok(!self.is_local()),
         }
     }
 
     /// With no cluster named, this is the one in `~/.kube/config`.
     pub async fn connect(&self, context: &Context) -> anyhow::Result<Client> {
+        self.connect_to(self.tenant.as_deref(), context).await
+    }
+
+    /// The same for `tenant`. With `None`, it is whoever the kubeconfig is for.
+    pub async fn connect_to(
+        &self,
+        tenant: Option<&str>,
+        context: &Context,
+    ) -> anyhow::Result<Client> {
         let mut config = match (&self.cluster, &self.kubeconfig) {
             (Some(name), _) => {
                 config(Some(&berth_cluster::kubeconfig_path(context.state_dir(), name)?)).await?
             }
             (None, path) => config(path.as_deref()).await?,
         };
+        if let Some(tenant) = tenant.filter(|&tenant| tenant != berth_tenancy::SYSTEM) {
+            config = configure(tenants::kubeconfig(&config.try_into()?, tenant).await?).await?;
+        }
         if let Some(namespace) = &self.namespace {
             config.default_namespace.clone_from(namespace);
         }
@@ -71,12 +95,18 @@ impl Place {
 
 /// Reads the kubeconfig at `path`, or those that `KUBECONFIG` names.
 pub async fn config(path: Option<&Path>) -> Result<Config, Usage> {
-    let unusable = |error: &dyn std::error::Error| {
-        Usage(format!("cannot use the kubeconfig: {}", berth_fault::chain(error)))
-    };
-    let file = path
-        .map_or_else(Kubeconfig::read, Kubeconfig::read_from)
-        .map_err(|error| unusable(&error))?;
+    configure(
+        path.map_or_else(Kubeconfig::read, Kubeconfig::read_from)
+            .map_err(|error| unusable(&error))?,
+    )
+    .await
+}
+
+fn unusable(error: &dyn std::error::Error) -> Usage {
+    Usage(format!("cannot use the kubeconfig: {}", berth_fault::chain(error)))
+}
+
+pub async fn configure(file: Kubeconfig) -> Result<Config, Usage> {
     let names_proxy = file
         .clusters
         .iter()

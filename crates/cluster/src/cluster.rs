@@ -111,6 +111,23 @@ impl Cluster {
         if self.exists() { Ok(self.kubeconfig_file()) } else { Err(self.not_found()) }
     }
 
+    /// The same for a tenant, whose name has been checked.
+    pub fn tenant_kubeconfig(&self, tenant: &str) -> Result<PathBuf, Fault> {
+        let own = self.kubeconfig()?;
+        let path = if tenant == berth_tenancy::SYSTEM {
+            own
+        } else {
+            self.tenants_folder().join(tenant).join("kubeconfig")
+        };
+        path.exists().then_some(path).ok_or_else(|| {
+            Fault::new(
+                Code::TenantUnavailable,
+                format!("cluster {} has no tenant {tenant}", self.name),
+            )
+            .fix(format!("berth tenant create {tenant} --cluster {}", self.name))
+        })
+    }
+
     /// Absent if the user's own folder of programs has none.
     pub fn kubectl(&self) -> Option<PathBuf> {
         self.spec().ok()?.programs.kubectl()

@@ -9,6 +9,8 @@
 //!     run/            records of what a reboot ends
 //!     hosts/NODE/     what was written to a node's root filesystem
 //!     nodes/NODE/     the node daemon's own state
+//!     tenants/NAME/   a tenant's record, kubeconfig and authorities
+//!     tenants/@etcd/  the store that the tenants share
 //! ```
 
 use std::path::PathBuf;
@@ -63,6 +65,10 @@ impl Cluster {
 
     pub(crate) fn cgroup_record(&self) -> PathBuf {
         self.run_folder().join("cgroup.json")
+    }
+
+    pub(crate) fn tenants_folder(&self) -> PathBuf {
+        self.folder().join("tenants")
     }
 
     pub(crate) fn hosts_folder(&self) -> PathBuf {

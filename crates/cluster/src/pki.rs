@@ -3,6 +3,7 @@
 //! Only the authorities and the service account key last. The supervisor issues every other
 //! certificate as it starts, so each one names the addresses of that run.
 
+use std::fmt::Display;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -16,7 +17,6 @@ use rcgen::{
 };
 
 use crate::files::{self, OrCannot, PRIVATE};
-use crate::name::ClusterName;
 
 const LIFETIME: Duration = Duration::from_hours(10 * 365 * 24);
 /// Lets the clock step back a little after a certificate is made.
@@ -77,6 +77,23 @@ impl Identity {
         Self { client: true, ..Self::server(name, &[], &[address]) }
     }
 
+    /// The node `name` as a server, in the form that Kubernetes' own signer wants.
+    pub fn kubelet(name: &str, address: Ipv4Addr) -> Self {
+        Self { hosts: vec![name.into(), address.to_string()], client: false, ..Self::node(name) }
+    }
+
+    /// A new key, and in place of its certificate a request for another authority to sign.
+    pub fn request(&self) -> Result<Pair, Fault> {
+        let request = || {
+            let key = KeyPair::generate()?;
+            Ok(Pair {
+                certificate: self.params()?.serialize_request(&key)?.pem()?,
+                key: key.serialize_pem(),
+            })
+        };
+        request().map_err(unsigned)
+    }
+
     fn params(&self) -> Result<CertificateParams, rcgen::Error> {
         let mut params = CertificateParams::new(self.hosts.clone())?;
         params.distinguished_name = DistinguishedName::new();
@@ -91,9 +108,9 @@ impl Identity {
 }
 
 /// A certificate and its key, in PEM.
-struct Pair {
-    certificate: String,
-    key: String,
+pub struct Pair {
+    pub certificate: String,
+    pub key: String,
 }
 
 impl Pair {
@@ -160,14 +177,22 @@ impl Pki {
         authority: Authority,
         identity: &Identity,
     ) -> Result<(), Fault> {
-        let pair = self.load(authority)?.sign(identity).map_err(unsigned)?;
-        self.save(stem, &pair, Durability::Volatile)
+        self.save(stem, &self.sign(authority, identity)?, Durability::Volatile)
+    }
+
+    /// A new credential for `identity`, which is written nowhere.
+    pub fn sign(&self, authority: Authority, identity: &Identity) -> Result<Pair, Fault> {
+        self.load(authority)?.sign(identity).map_err(unsigned)
+    }
+
+    pub fn certificate(&self, authority: Authority) -> Result<String, Fault> {
+        Ok(self.load(authority)?.certificate)
     }
 
     /// A kubeconfig that holds a new credential for `identity`, and refers to no other file.
     pub fn kubeconfig(
         &self,
-        cluster: &ClusterName,
+        cluster: &impl Display,
         server: SocketAddr,
         identity: &Identity,
     ) -> Result<String, Fault> {
@@ -199,7 +224,7 @@ users:
         ))
     }
 
-    fn save(&self, stem: &str, pair: &Pair, durability: Durability) -> Result<(), Fault> {
+    pub fn save(&self, stem: &str, pair: &Pair, durability: Durability) -> Result<(), Fault> {
         files::write_secret(&self.path(&format!("{stem}.key")), &pair.key, durability)?;
         files::write_secret(&self.path(&format!("{stem}.crt")), &pair.certificate, durability)
     }

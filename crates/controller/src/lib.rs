@@ -4,6 +4,7 @@
 //! lease does the rest. They keep no state, and reach a node only through its kubelet API.
 
 mod balancer;
+mod egress;
 mod election;
 mod ingress;
 mod kubelet;
@@ -13,6 +14,7 @@ mod storage;
 use std::convert::Infallible;
 use std::fmt::Debug;
 use std::net::IpAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use berth_daemon::patiently;
@@ -27,10 +29,11 @@ use serde_json::{Value, json};
 
 use crate::election::Election;
 use crate::kubelet::Kubelets;
+pub use crate::kubelet::{Granted, Kubelet};
 pub use crate::metrics::{METRICS_HOSTNAME, Serving, metrics_manifests};
 
 /// The user that [`MANIFESTS`] gives the controller's rights to.
-pub const USER: &str = "berth:controller";
+pub const USER: &str = berth_tenancy::CONTROLLER;
 
 /// The controller's roles, the default StorageClass and the RuntimeClasses, as YAML.
 pub const MANIFESTS: &str = include_str!("manifests.yaml");
@@ -48,14 +51,21 @@ pub struct Settings {
     pub load_balancers: bool,
     /// Whether to run the proxy of `berth_ingress::MANIFESTS` while it is needed.
     pub ingress: bool,
+    /// For a tenant: the record of its [`Granted`] nodes, which are the only ones to be dialled.
+    pub granted: Option<PathBuf>,
+    /// For a tenant: the socket at which to take its API server's connections.
+    pub egress: Option<PathBuf>,
 }
 
 /// Returns only if it cannot begin.
 pub async fn run(settings: Settings) -> Result<Infallible, Fault> {
-    let Settings { config, name, metrics, load_balancers, ingress } = settings;
+    let Settings { config, name, metrics, load_balancers, ingress, granted, egress } = settings;
     let client = Client::try_from(config.clone())
         .or_fault(Code::ApiUnreachable, || "cannot use the kubeconfig")?;
-    let kubelets = Kubelets::new(config);
+    let kubelets = Kubelets::new(config, granted);
+    if let Some(socket) = egress {
+        egress::start(&socket, kubelets.clone(), metrics.as_ref().map(|serving| serving.address))?;
+    }
     if let Some(serving) = metrics {
         metrics::start(serving, client.clone(), kubelets.clone()).await?;
     }

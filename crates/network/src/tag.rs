@@ -68,8 +68,10 @@ impl Tag {
 
     /// As `pod_link`, for an address of any range. Its capital letter keeps the two apart.
     pub fn subnet_link(self, address: Ipv4Addr) -> String {
-        const DIGITS: &[u8; 64] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_";
-        let digit = |place: u32| char::from(DIGITS[(address.to_bits() >> (6 * place)) as usize % 64]);
+        const DIGITS: &[u8; 64] =
+            b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_";
+        let digit =
+            |place: u32| char::from(DIGITS[(address.to_bits() >> (6 * place)) as usize % 64]);
         self.link_prefix().chars().chain((0..6).rev().map(digit)).collect()
     }
 }

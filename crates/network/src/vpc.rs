@@ -14,7 +14,8 @@ use crate::tag::Tag;
 use crate::veth::INNER_NAME;
 use crate::worker::Worker;
 use crate::{
-    Bandwidth, Cluster, Namespace, Routing, Uplink, Watchdog, addresses, bandwidth, egress, netlink, ranges, sweep,
+    Bandwidth, Cluster, Namespace, Routing, Uplink, Watchdog, addresses, bandwidth, egress,
+    netlink, ranges, sweep,
 };
 
 /// The gateway where plugins own the pod range. Pods reach it by their default route.
@@ -28,7 +29,7 @@ pub struct Vpc {
     gateway: Ipv4Addr,
     /// A tenant's, whose pods may have addresses outside its range.
     is_router: bool,
- worker: Worker,
+    worker: Worker,
     fabric: Arc<Mutex<Fabric>>,
 }
 
@@ -62,10 +63,23 @@ impl Vpc {
             furnish(Fabric::new(&host, tag, range, gateway, uplink.pod_mtu())?).await
         };
         let fabric = worker.run(job).await?;
-        Ok(Self { namespace: namespace.clone(), tag, range, gateway, is_router: false, worker, fabric })
-}
+        Ok(Self {
+            namespace: namespace.clone(),
+            tag,
+            range,
+            gateway,
+            is_router: false,
+            worker,
+            fabric,
+        })
+    }
 
-pub(crate) async fn start(namespace: &Namespace, tag: Tag, pod_range: Ipv4Net, uplink: Option<Uplink>, underlay: Option<Underlay>,
+    pub(crate) async fn start(
+        namespace: &Namespace,
+        tag: Tag,
+        pod_range: Ipv4Net,
+        uplink: Option<Uplink>,
+        underlay: Option<Underlay>,
     ) -> Result<Self, Fault> {
         let (range, is_router) = (pod_range.trunc(), underlay.is_some());
         if !(8..=30).contains(&range.prefix_len()) {
@@ -88,7 +102,8 @@ pub(crate) async fn start(namespace: &Namespace, tag: Tag, pod_range: Ipv4Net, u
                 None => egress::mtu(&links).await?,
             };
             let mut fabric = Fabric::new(&host, tag, range, gateway, mtu)?;
-            (fabric.uplink, fabric.underlay, fabric.firewall.is_router) = (uplink, underlay, is_router);
+            (fabric.uplink, fabric.underlay, fabric.firewall.is_router) =
+                (uplink, underlay, is_router);
             furnish(fabric).await
         };
         let fabric = worker.run(job).await?;
@@ -124,7 +139,7 @@ pub(crate) async fn start(namespace: &Namespace, tag: Tag, pod_range: Ipv4Net, u
     /// Unless a path pins the namespace, it is held until [`detach`](Self::detach).
     pub async fn attach(&self, pod: &Namespace, address: Ipv4Addr) -> Result<(), Fault> {
         let is_of_subnet = self.is_router && !self.range.contains(&address);
-if !addresses::is_for_pods(self.range, address) && !is_of_subnet {
+        if !addresses::is_for_pods(self.range, address) && !is_of_subnet {
             return Err(Fault::new(Code::NetworkSetupFailed, format!("no pod can have {address}"))
                 .evidence(format!("the node's pod range is {}", self.range))
                 .fix("delete the pod, so that its replacement gets a new address"));
@@ -135,8 +150,16 @@ if !addresses::is_for_pods(self.range, address) && !is_of_subnet {
     }
 
     /// Limits the traffic of a pod that is attached. Can be repeated.
-    pub async fn limit(&self, pod: &Namespace, address: Ipv4Addr, Bandwidth { ingress, egress }: Bandwidth) -> Result<(), Fault> {
-        let ends = [(self.namespace.clone(), self.link(address), ingress), (pod.clone(), INNER_NAME.into(), egress)];
+    pub async fn limit(
+        &self,
+        pod: &Namespace,
+        address: Ipv4Addr,
+        Bandwidth { ingress, egress }: Bandwidth,
+    ) -> Result<(), Fault> {
+        let ends = [
+            (self.namespace.clone(), self.link(address), ingress),
+            (pod.clone(), INNER_NAME.into(), egress),
+        ];
         let job = async move {
             for (namespace, link, rate) in ends {
                 let Some(rate) = rate else { continue };
@@ -198,7 +221,11 @@ if !addresses::is_for_pods(self.range, address) && !is_of_subnet {
     }
 
     fn link(&self, pod: Ipv4Addr) -> String {
-        if self.is_router && !self.range.contains(&pod) { self.tag.subnet_link(pod) } else { self.tag.pod_link(pod) }
+        if self.is_router && !self.range.contains(&pod) {
+            self.tag.subnet_link(pod)
+        } else {
+            self.tag.pod_link(pod)
+        }
     }
 }
 
@@ -209,7 +236,9 @@ async fn furnish(mut fabric: Fabric) -> Result<Arc<Mutex<Fabric>>, Fault> {
         vec![Part::Up(LOOPBACK.into()), Part::Address { link: LOOPBACK.into(), address }];
     // So that pods find the tenant's own node ports at the node's address, and nothing else.
     let node = fabric.uplink.filter(|_| fabric.underlay.is_some());
-    fabric.fixtures.extend(node.map(|node| Part::Address { link: LOOPBACK.into(), address: node.address }));
+    fabric
+        .fixtures
+        .extend(node.map(|node| Part::Address { link: LOOPBACK.into(), address: node.address }));
     fabric.firewall.install(range, address).await?;
     fabric.settle().await
 }

@@ -79,7 +79,9 @@ impl PodKey {
             tenant: tenant.clone(),
             namespace: plain(&pod.metadata.namespace)?,
             name: plain(&pod.metadata.name)?,
-            uid: plain(&pod.metadata.uid).filter(|uid| uid.len() <= 64).filter(|uid| tenant.is_system() || Origin::of(uid) == Origin::Source)?,
+            uid: plain(&pod.metadata.uid)
+                .filter(|uid| uid.len() <= 64)
+                .filter(|uid| tenant.is_system() || Origin::of(uid) == Origin::Source)?,
         })
     }
 

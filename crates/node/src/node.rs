@@ -123,8 +123,8 @@ pub struct Node {
     pub(crate) cgroup: Cgroup,
     pub(crate) started: Timestamp,
     pub(crate) ports: Ports,
-/// The other tenants of which it has anything, with commas between, once that is known.
-pub(crate) guests: watch::Sender<Option<String>>,
+    /// The other tenants of which it has anything, with commas between, once that is known.
+    pub(crate) guests: watch::Sender<Option<String>>,
     pub(crate) counters: Counters,
     pub(crate) pressures: watch::Sender<Pressures>,
     pub(crate) ailments: Ailments,
@@ -182,7 +182,7 @@ impl Node {
                 turns: <_>::default(),
             },
             pods: Pods::recover(&folder, &runtime),
-ports: Ports::recall(&folder),
+            ports: Ports::recall(&folder),
             folder,
             dns,
             runtime,

@@ -40,7 +40,8 @@ impl Entry {
     fn occupies(&self) -> bool {
         let desired = self.desired.borrow().clone();
         let observed = self.observed.borrow();
-        let is_ending = observed.ending.is_some() || desired.sentence.is_some() || desired.is_settled();
+        let is_ending =
+            observed.ending.is_some() || desired.sentence.is_some() || desired.is_settled();
         observed.is_active() || !is_ending
     }
 
@@ -92,7 +93,12 @@ impl Pods {
                 tracing::warn!("cannot remove the unrecorded container {id}: {error}");
             }
         }
-        Self { running: watch::Sender::default(), recovered: recovered.into(), admissions: Mutex::default(), turnover: watch::Sender::default() }
+        Self {
+            running: watch::Sender::default(),
+            recovered: recovered.into(),
+            admissions: Mutex::default(),
+            turnover: watch::Sender::default(),
+        }
     }
 
     pub fn recovered(&self) -> MutexGuard<'_, BTreeMap<PodKey, Observed>> {
@@ -120,18 +126,23 @@ impl Pods {
     pub fn occupants(&self, tenant: &TenantName, except: Option<&PodKey>) -> Vec<Arc<Desired>> {
         let running = self.running.borrow();
         let own = running.iter().filter(|(key, _)| key.tenant == *tenant && Some(*key) != except);
-        own.filter(|(_, entry)| entry.occupies()).map(|(_, entry)| entry.desired.borrow().clone()).collect()
+        own.filter(|(_, entry)| entry.occupies())
+            .map(|(_, entry)| entry.desired.borrow().clone())
+            .collect()
     }
 
     /// What each pod of every other tenant holds, whether or not its source has spoken.
     pub fn shares_of_others(&self, tenant: &TenantName) -> Vec<Share> {
         let mut shares = Vec::from_iter(
             (self.recovered().values())
-                .filter(|pod| pod.key.tenant != *tenant && (pod.is_active() || pod.ending.is_none()))
+                .filter(|pod| {
+                    pod.key.tenant != *tenant && (pod.is_active() || pod.ending.is_none())
+                })
                 .map(|pod| pod.share),
         );
         let running = self.running.borrow();
-        let others = running.iter().filter(|(key, entry)| key.tenant != *tenant && entry.occupies());
+        let others =
+            running.iter().filter(|(key, entry)| key.tenant != *tenant && entry.occupies());
         shares.extend(others.map(|(_, entry)| Share::of(&entry.desired.borrow())));
         shares
     }

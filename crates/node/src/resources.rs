@@ -198,7 +198,8 @@ impl Qos {
     }
 
     /// Gives this class the share of CPU time that `request` thousandths of a CPU stand for.
-    pub fn weigh(self, pods: &Cgroup, request: i64) -> io::Result<()> { self.cgroup(pods)
+    pub fn weigh(self, pods: &Cgroup, request: i64) -> io::Result<()> {
+        self.cgroup(pods)
             .limit(&Allowance { cpu_request: request, ..Allowance::default() }.to_oci())
     }
 

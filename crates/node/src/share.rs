@@ -69,7 +69,9 @@ pub fn weigh(tenant: &Tenant) -> io::Result<()> {
     };
     Qos::Burstable.weigh(&cgroup, request(Some(Qos::Burstable)))?;
     match tenant.lodging() {
-        Some(_) => cgroup.limit(&Allowance { cpu_request: request(None), ..<_>::default() }.to_oci()),
+        Some(_) => {
+            cgroup.limit(&Allowance { cpu_request: request(None), ..<_>::default() }.to_oci())
+        }
         None => Ok(()),
     }
 }

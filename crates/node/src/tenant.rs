@@ -27,9 +27,9 @@ pub struct Tenant {
     pub network: PodNetwork,
     /// What the tenant's cluster says of the node. With no cluster, every pod is admitted.
     pub offer: watch::Sender<Option<Offer>>,
-/// A pod was refused for want of room, so the scheduler needs news at once.
-pub shortage: Notify,
-pub meter: Meter,
+    /// A pod was refused for want of room, so the scheduler needs news at once.
+    pub shortage: Notify,
+    pub meter: Meter,
 }
 
 impl Tenant {
@@ -47,7 +47,16 @@ impl Tenant {
         (node.pods.recovered().values())
             .filter(|observed| observed.key.tenant == name)
             .for_each(|observed| network.services.adopt(observed));
-        Arc::new(Self { name, node, source, network, offer: watch::Sender::default(), shortage: Notify::new(), meter: Meter::default() }) }
+        Arc::new(Self {
+            name,
+            node,
+            source,
+            network,
+            offer: watch::Sender::default(),
+            shortage: Notify::new(),
+            meter: Meter::default(),
+        })
+    }
 
     /// `None` for `system`.
     pub fn lodging(&self) -> Option<&Lodging> {
@@ -86,7 +95,10 @@ impl Tenant {
         let frees_room =
             wanted.is_settled() != held.is_settled() || !wanted.has_resources_of(&held);
         self.allocate(&key, &entry, wanted, &held);
-if frees_room { self.share_out(); self.node.pods.note_turnover(); }
+        if frees_room {
+            self.share_out();
+            self.node.pods.note_turnover();
+        }
     }
 
     /// The source no longer has this pod. `last` is its final version, if that was seen.
@@ -177,7 +189,7 @@ if frees_room { self.share_out(); self.node.pods.note_turnover(); }
 
     fn start(self: &Arc<Self>, key: PodKey, desired: Desired) {
         let turn = self.node.pods.admission();
-let recovered = self.node.pods.recovered().remove(&key);
+        let recovered = self.node.pods.recovered().remove(&key);
         // Only a finalizer keeps such a pod, and this node has already said its last word on it.
         let is_over = desired.is_settled()
             && desired.deletion.is_some_and(|deletion| deletion.grace.is_zero());
@@ -194,12 +206,14 @@ let recovered = self.node.pods.recovered().remove(&key);
         let (seen, observed) = watch::channel(observed);
         let entry = Entry { desired, observed };
         if let Some(Refusal { reason, message }) = refusal {
-            if reason.starts_with("OutOf") { self.shortage.notify_one(); }
-entry.condemn(&reason, message);
+            if reason.starts_with("OutOf") {
+                self.shortage.notify_one();
+            }
+            entry.condemn(&reason, message);
         }
         self.node.pods.insert(key.clone(), entry);
-drop(turn);
-self.node.pods.note_turnover();
+        drop(turn);
+        self.node.pods.note_turnover();
         if has_share {
             self.share_out();
         }
@@ -208,7 +222,7 @@ self.node.pods.note_turnover();
         tokio::spawn(async move {
             worker::run(tenant.clone(), wanted, seen).await;
             tenant.node.pods.remove(&key);
-tenant.node.pods.note_turnover();
+            tenant.node.pods.note_turnover();
             if has_share {
                 tenant.share_out();
             }

@@ -32,6 +32,24 @@ pub fn write_before_exec(command: &mut Command, files: Vec<File>) {
     unsafe { command.pre_exec(write) };
 }
 
+/// Has `command`'s process see every filesystem as read-only.
+pub fn forbid_writes(command: &mut Command) {
+    let forbid = || {
+        unshare(UnshareFlags::NEWNS)?;
+        let root = rustix::fs::open(
+            c"/",
+            rustix::fs::OFlags::PATH | rustix::fs::OFlags::CLOEXEC,
+            0.into(),
+        )?;
+        // As a slave, it keeps nothing mounted that the host has let go.
+        let (flags, propagation) =
+            (MountAttrFlags::MOUNT_ATTR_RDONLY, MountPropagationFlags::DOWNSTREAM);
+        mount_setattr(std::os::fd::AsFd::as_fd(&root), flags, propagation, true)
+    };
+    // SAFETY: the closure only makes system calls: it neither allocates nor takes a lock.
+    unsafe { command.pre_exec(forbid) };
+}
+
 /// Makes `command` a daemon: it gets a session of its own, and no descriptor but the standard three.
 pub fn detach(command: &mut Command) {
     let detach = || {

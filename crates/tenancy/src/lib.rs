@@ -6,6 +6,7 @@
 
 mod charter;
 mod id;
+mod kubeconfig;
 mod ports;
 mod resource;
 mod rule;
@@ -13,6 +14,7 @@ mod spec;
 
 pub use charter::{Charter, Credentials, Grant, Standing};
 pub use id::TenantId;
+pub use kubeconfig::portable;
 pub use ports::PortRange;
 pub use resource::{Phase, Status, Tenant, check_name};
 pub use rule::Rule;

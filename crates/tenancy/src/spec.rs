@@ -188,8 +188,9 @@ impl FromStr for Subnet {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let parts = text.split_once('=').filter(|(name, _)| !name.is_empty());
-        (parts.and_then(|(name, range)| Some(Self { name: name.into(), range: range.parse().ok()? })))
-            .ok_or_else(|| "write NAME=RANGE, such as blue=10.50.0.0/24".into())
+        (parts
+            .and_then(|(name, range)| Some(Self { name: name.into(), range: range.parse().ok()? })))
+        .ok_or_else(|| "write NAME=RANGE, such as blue=10.50.0.0/24".into())
     }
 }
 
@@ -226,7 +227,10 @@ mod tests {
     fn numbers_and_text_mean_the_same() {
         let spec = json!({"quota": {"cpu": 2, "pods": "5"}, "ports": [80, "29000-30099"]});
         let spec = Spec::read(&spec).unwrap();
-        assert_eq!(["cpu", "memory", "pods"].map(|it| spec.quota.of(it)), [Some(2000), None, Some(5)]);
+        assert_eq!(
+            ["cpu", "memory", "pods"].map(|it| spec.quota.of(it)),
+            [Some(2000), None, Some(5)]
+        );
         assert_eq!(spec.node_ports().to_string(), "30000-30099");
         assert_eq!(Spec::read(&json!(spec)), Ok(spec));
         assert_eq!(Spec::read(&Value::Null), Ok(Spec::default()));

@@ -1,17 +1,19 @@
 //! `berth apply` and `berth delete`.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use berth_manifest::arktos::{self, Converted, KeyPair};
-use berth_manifest::{FieldPath, Located, Object, ObjectKey};
+use berth_manifest::{Document, Errors, FieldPath, Located, Object, ObjectKey};
 use berth_node::source::files::Outcome;
+use berth_tenancy::SYSTEM;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, Client};
 
 use crate::local::{self, Daemon};
 use crate::remote::{self, Place};
-use crate::{Context, Usage, reach};
+use crate::{Context, Usage, reach, tenants};
 
 #[derive(clap::Args)]
 pub struct Files {
@@ -47,9 +49,18 @@ impl Files {
         Ok(arktos::convert(berth_manifest::read(&self.paths)?)?)
     }
 
+    /// The same for `berth run`, which has no tenants.
+    fn read_for_here(&self) -> anyhow::Result<Converted> {
+        let converted = self.read()?;
+        match converted.needs_tenants.is_empty() {
+            true => Ok(converted),
+            false => Err(Errors::from(converted.needs_tenants).into()),
+        }
+    }
+
     /// The objects, once it is known that this machine can run all of them.
     pub fn runnable(&self, namespace: &str) -> anyhow::Result<Vec<Object>> {
-        let Converted { documents, warnings, key_pairs } = self.read()?;
+        let Converted { documents, warnings, key_pairs, .. } = self.read_for_here()?;
         let objects = berth_manifest::objects(&documents, namespace)?;
         for Located { value, origin } in &objects {
             let (prefix, metadata, spec) = match value {
@@ -89,14 +100,70 @@ async fn is_missing(client: &Client, pair: &KeyPair) -> bool {
     matches!(secrets.get_metadata_opt(&pair.name).await, Ok(None))
 }
 
-async fn apply_there(client: &Client, converted: Converted) -> anyhow::Result<()> {
-    converted.warnings.iter().for_each(warn);
-    for pair in &converted.key_pairs {
-        if is_missing(client, pair).await {
-            warn(&pair.warning);
+/// The documents of one tenant. With `None`, it is whoever the kubeconfig is for.
+type Batch = (Option<String>, Vec<Document>);
+
+/// Those of `system` come first, since they may make the other tenants.
+fn by_tenant(place: &Place, converted: &mut Converted) -> Result<Vec<Batch>, Usage> {
+    let mut batches = BTreeMap::<_, Vec<_>>::new();
+    for (document, named) in converted.documents.drain(..).zip(&converted.tenants) {
+        if let Some((named, flag)) =
+            named.as_ref().zip(place.tenant.as_ref()).filter(|(a, b)| a != b)
+        {
+            let origin = document.locate(&FieldPath::default().join("metadata.tenant"));
+            return Err(Usage(format!(
+                "{origin}: metadata.tenant is {named:?}, but --tenant is {flag:?}"
+            )));
         }
+        let tenant = named.clone().or(place.tenant.clone()).filter(|tenant| tenant != SYSTEM);
+        batches.entry(tenant).or_default().push(document);
     }
-    remote::apply(client, &converted.documents).await
+    Ok(batches.into_iter().collect())
+}
+
+async fn apply_there(
+    place: &Place,
+    mut converted: Converted,
+    context: &Context,
+) -> anyhow::Result<()> {
+    let (system, batches) =
+        (place.connect_to(None, context).await?, by_tenant(place, &mut converted)?);
+    let brings = |tenant: &str| {
+        let mut objects = batches.iter().flat_map(|(_, documents)| documents).map(|it| &it.value);
+        objects.any(|object| object["kind"] == "Tenant" && object["metadata"]["name"] == tenant)
+    };
+    for tenant in batches.iter().flat_map(|(tenant, _)| tenant).filter(|tenant| !brings(tenant)) {
+        tenants::find(&system, tenant).await?;
+    }
+    converted.warnings.iter().for_each(warn);
+    for (tenant, documents) in &batches {
+        if let Some(tenant) = tenant.as_ref().filter(|tenant| brings(tenant)) {
+            tenants::await_ready(&system, tenant).await?;
+        }
+        let client = place.connect_to(tenant.as_deref(), context).await?;
+        for pair in converted.key_pairs.iter().filter(|_| batches.len() == 1) {
+            if is_missing(&client, pair).await {
+                warn(&pair.warning);
+            }
+        }
+        remote::apply(&client, documents).await?;
+    }
+    Ok(())
+}
+
+/// False if any object was not there.
+async fn delete_there(
+    place: &Place,
+    mut converted: Converted,
+    grace: Option<u32>,
+    context: &Context,
+) -> anyhow::Result<bool> {
+    let mut all_found = true;
+    for (tenant, documents) in by_tenant(place, &mut converted)?.into_iter().rev() {
+        let client = place.connect_to(tenant.as_deref(), context).await?;
+        all_found &= remote::delete(&client, &documents, grace).await?;
+    }
+    Ok(all_found)
 }
 
 fn print_outcomes(outcomes: &[(ObjectKey, Outcome)]) {
@@ -112,9 +179,9 @@ fn print_outcomes(outcomes: &[(ObjectKey, Outcome)]) {
 }
 
 pub async fn apply(args: Args, context: &Context) -> anyhow::Result<()> {
-    match args.place.client(context).await? {
-        Some(client) => apply_there(&client, args.files.read()?).await,
-        None => apply_here(args.files.runnable(args.place.local_namespace())?, context).await,
+    match args.place.is_remote()? {
+        true => apply_there(&args.place, args.files.read()?, context).await,
+        false => apply_here(args.files.runnable(args.place.local_namespace())?, context).await,
     }
 }
 
@@ -129,10 +196,10 @@ pub async fn apply_here(objects: Vec<Object>, context: &Context) -> anyhow::Resu
 
 pub async fn delete(args: DeleteArgs, context: &Context) -> anyhow::Result<ExitCode> {
     let Args { files, place } = args.objects;
-    let documents = files.read()?.documents;
-    let all_found = match place.client(context).await? {
-        Some(client) => remote::delete(&client, &documents, args.grace_period).await?,
-        None => {
+    let all_found = match place.is_remote()? {
+        true => delete_there(&place, files.read()?, args.grace_period, context).await?,
+        false => {
+            let documents = files.read_for_here()?.documents;
             let objects = berth_manifest::objects(&documents, place.local_namespace())?;
             let outcomes = delete_here(
                 objects.iter().map(|object| object.value.key()).collect(),

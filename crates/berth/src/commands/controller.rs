@@ -43,6 +43,10 @@ pub struct Args {
     /// The common name in the API server's --proxy-client-cert-file
     #[arg(long, value_name = "NAME", default_value = "front-proxy")]
     front_proxy_name: String,
+    #[arg(long, hide = true)]
+    granted_nodes: Option<PathBuf>,
+    #[arg(long, hide = true, requires = "granted_nodes")]
+    egress_socket: Option<PathBuf>,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
@@ -57,6 +61,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         metrics: args.serving(),
         load_balancers: args.load_balancers,
         ingress: args.ingress,
+        granted: args.granted_nodes,
+        egress: args.egress_socket,
         name: args.name.unwrap_or_else(random),
     };
     match berth_controller::run(settings).await? {}

@@ -12,8 +12,6 @@ use indicatif::{HumanBytes, HumanDuration};
 
 use crate::{Context, Usage, progress, table};
 
-const TENANT: &str = "system";
-
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Download an image from its registry, or a disk from its URL
@@ -108,9 +106,10 @@ async fn pull(store: &Store, reference: &Reference, context: &Context) -> Result
         keychain: Keychain::from_file(&context.docker_config())?,
         registries: Registries::load(&context.registries_file())?,
         disks: Some(disk::check),
+        guest: None,
         progress: Some(progress::pull_bars()),
     };
-    store.pull(TENANT, reference, &options).await
+    store.pull(berth_tenancy::SYSTEM, reference, &options).await
 }
 
 fn import(
@@ -173,7 +172,8 @@ fn row(Listed { reference, tenant, added, image }: Listed) -> Vec<String> {
         reference.to_string(),
         image.id.short(),
         HumanBytes(image.size).to_string(),
-        tenant.unwrap_or_else(|| "<all>".into()),
+        // The uid after its name tells one cluster's tenant from another's.
+        tenant.as_deref().and_then(|owner| owner.split('/').next()).unwrap_or("<all>").into(),
         format!("{} ago", HumanDuration(added.elapsed().unwrap_or_default())),
     ]
 }

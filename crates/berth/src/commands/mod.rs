@@ -14,4 +14,5 @@ pub mod logs;
 pub mod node;
 pub mod probe;
 pub mod run;
+pub mod tenant;
 pub mod vm;

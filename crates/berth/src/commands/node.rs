@@ -95,6 +95,9 @@ pub struct Args {
     /// Registry logins [default: ~/.docker/config.json]
     #[arg(long, value_name = "FILE")]
     docker_config: Option<PathBuf>,
+    /// Also serve the tenants that the cluster grants this node, if berth made the cluster
+    #[arg(long)]
+    serve_tenants: bool,
     #[arg(long, hide = true)]
     node_dir: Option<PathBuf>,
     #[arg(long, hide = true)]
@@ -155,6 +158,7 @@ pub async fn run(args: Args, context: &Context) -> anyhow::Result<()> {
         serving_certificate: args.tls_cert_file.zip(args.tls_private_key_file),
         client_authority: args.client_ca_file,
         static_pods,
+        tenants: args.serve_tenants,
     };
     // It needs no handler for SIGTERM: the containers run on, and the next daemon adopts them.
     let mut shutdown = signal(SignalKind::user_defined1())?;

@@ -28,8 +28,14 @@ impl Cluster {
     }
 }
 
+impl From<Client> for Api {
+    fn from(client: Client) -> Self {
+        Self { client, is_established: false }
+    }
+}
+
 impl Api {
-    async fn connect(kubeconfig: &str) -> Result<Self, Fault> {
+    pub async fn connect(kubeconfig: &str) -> Result<Self, Fault> {
         let failed = || "cannot make a client for the API server";
         let code = Code::ClusterStartFailed;
         let mut kubeconfig = Kubeconfig::from_yaml(kubeconfig).or_fault(code, failed)?;
@@ -43,8 +49,7 @@ impl Api {
         let mut config = config.or_fault(code, failed)?;
         config.proxy_url = None;
         config.default_retry = false;
-        let client = Client::try_from(config).or_fault(code, failed)?;
-        Ok(Self { client, is_established: false })
+        Ok(Client::try_from(config).or_fault(code, failed)?.into())
     }
 
     pub fn client(&self) -> Client {

@@ -11,10 +11,13 @@ mod ports;
 mod routes;
 mod running;
 mod services;
+mod stage;
+mod tenants;
 
 use std::convert::Infallible;
-use std::net::{SocketAddr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4, TcpListener};
 use std::path::PathBuf;
+use std::process::Command;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -22,22 +25,21 @@ use berth_fault::{Code, Fault, OrFault};
 use berth_network::{Lan, Namespace, RangeChoice, Watchdog};
 use berth_runtime::Cgroup;
 use berth_state::{ProcessId, Record};
-use ipnet::Ipv4Net;
+
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::Mode;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::watch;
 
 use crate::Progress;
-use crate::api::Api;
 use crate::cluster::{Cluster, Live};
 use crate::files::{self, PRIVATE, bad_record};
-use crate::pki::Pki;
+use crate::pki::{Authority, Identity, Pki};
 use crate::programs::{API_SERVER, CONTROLLER_MANAGER, ETCD, SCHEDULER};
 use crate::sockets::{self, Socket};
 use crate::spec::Spec;
 pub use control::Request;
-use control_plane::ETCD_ADDRESS;
+use control_plane::ControlPlane;
 use controller::CONTROLLER;
 pub use launch::Launch;
 use launch::Report;
@@ -45,8 +47,13 @@ use node::Node;
 use ports::{Destination, Hosts};
 use running::Running;
 use services::Services;
+use stage::Stage;
 
 pub const API_PORT: u16 = 6443;
+const METRICS_PORT: u16 = 4443;
+
+/// On the loopback of the cluster's own namespace, which no node or pod shares.
+const ETCD_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 2379);
 
 impl Cluster {
     /// Runs the cluster from the process that [`Cluster::create`] or [`Cluster::start`] started for
@@ -90,6 +97,7 @@ struct Supervisor<'a> {
     pki: Pki,
     cgroup: Cgroup,
     lan: Arc<Lan>,
+    plane: ControlPlane,
 }
 
 impl<'a> Supervisor<'a> {
@@ -116,7 +124,23 @@ impl<'a> Supervisor<'a> {
         for fault in berth_network::obstacles(&host, &tag).await {
             warn(format!("{fault:#}"));
         }
-        Ok(Self { cluster, spec, pki: Pki::at(&cluster.pki_folder()), cgroup, lan })
+        let stage = Stage {
+            programs: spec.programs.folder().into(),
+            folder: cluster.folder(),
+            network: lan.namespace().clone(),
+            cgroup: cgroup.clone(),
+        };
+        let plane = ControlPlane {
+            stage,
+            name: cluster.name().to_string(),
+            address: SocketAddrV4::new(lan.address(), API_PORT),
+            metrics_port: METRICS_PORT,
+            etcd: ETCD_ADDRESS,
+            pod_range: spec.pod_range,
+            service_range: spec.service_range,
+            no_ingress: spec.no_ingress,
+        };
+        Ok(Self { cluster, spec, pki: plane.stage.pki(), cgroup, lan, plane })
     }
 
     /// Returns when a pod can start. Each program starts once what it needs is up, since one that
@@ -124,24 +148,31 @@ impl<'a> Supervisor<'a> {
     async fn start(&self, listener: TcpListener) -> Result<Running, Fault> {
         let (applied, routes) = watch::channel(routes::Routes::default());
         let to = |hosts, port| Destination { network: self.lan.namespace().clone(), hosts, port };
-        ports::forward(Socket::Tcp(listener), to(Hosts::One(self.lan.address()), API_PORT))?;
+        ports::forward(Socket::Tcp(listener), to(Hosts::One(self.lan.address()), API_PORT))?
+            .detach();
         for port in &self.spec.ports {
-            ports::forward(sockets::bind(port)?, to(Hosts::Nodes(routes.clone()), port.node))?;
+            ports::forward(sockets::bind(port)?, to(Hosts::Nodes(routes.clone()), port.node))?
+                .detach();
         }
 
-        let mut services = Services::new(self.cluster.clone());
+        let mut services = Services::new(self.cluster.clone(), "");
         phase("Starting etcd and the API server");
-        self.issue_control_plane_credentials()?;
-        self.start_program(&mut services, ETCD, self.etcd()?)?;
-        let mutates = self.has_mutating_policies();
-        services.wait_for(ETCD, "listen", || self.is_listening(ETCD_ADDRESS)).await?;
-        self.start_program(&mut services, API_SERVER, self.api_server(mutates)?)?;
+        let plane = &self.plane;
+        plane.issue_credentials()?;
+        self.pki.issue("etcd", Authority::Etcd, &Identity::peer(ETCD, Ipv4Addr::LOCALHOST))?;
+        self.pki.issue("etcd-client", Authority::Etcd, &Identity::client(API_SERVER))?;
+        self.start_program(&mut services, ETCD, plane.stage.etcd(ETCD_ADDRESS)?)?;
+        let mutates = plane.has_mutating_policies();
+        services.wait_for(ETCD, "listen", || plane.stage.is_listening(ETCD_ADDRESS)).await?;
+        self.start_program(&mut services, API_SERVER, plane.api_server(mutates)?)?;
 
         let nodes = self.spec.nodes.iter().map(|node| self.prepare_node(node));
         let mut nodes = futures::future::try_join_all(nodes).await?;
         record(self.cluster, &nodes, false)?;
 
-        services.wait_for(API_SERVER, "listen", || self.is_listening(self.api_address())).await?;
+        services
+            .wait_for(API_SERVER, "listen", || plane.stage.is_listening(plane.address.into()))
+            .await?;
         let mut api = self.cluster.api(&self.spec).await?;
         api.is_established = self.spec.lan_range.is_some();
         services.wait_for(API_SERVER, "become ready", || api.is_ready()).await?;
@@ -149,19 +180,21 @@ impl<'a> Supervisor<'a> {
         tracing::info!("the API server is ready");
 
         phase("Starting the controllers and the nodes");
-        self.start_program(&mut services, CONTROLLER_MANAGER, self.controller_manager()?)?;
-        self.start_program(&mut services, SCHEDULER, self.scheduler()?)?;
+        self.start_program(&mut services, CONTROLLER_MANAGER, plane.controller_manager()?)?;
+        self.start_program(&mut services, SCHEDULER, plane.scheduler()?)?;
         let (lan, service_range) = (self.lan.clone(), self.spec.service_range);
         tokio::spawn(routes::follow(api.client(), lan, service_range, applied));
-        let mut manifests = format!("{}---\n{}", crate::MANIFESTS, dns_service(service_range));
-        if mutates {
-            manifests += concat!("---\n", include_str!("vm_sources.yaml"));
-        }
+        let manifests = plane.node_manifests(mutates);
         services.wait_for(API_SERVER, "accept berth's objects", || api.apply(&manifests)).await?;
         for node in &mut nodes {
             self.start_node(&mut services, &api, node).await?;
         }
-        self.start_controller(&mut services, &api).await?;
+        let roles = plane.controller_manifests();
+        services
+            .wait_for(API_SERVER, "accept the controller's roles", || api.apply(&roles))
+            .await?;
+        services.start(CONTROLLER, plane.berth_controller()?)?;
+        plane.announce_controller(&mut services, &api).await?;
         let defaults = || api.has_pod_defaults();
         services.wait_for(CONTROLLER_MANAGER, "fill the default namespace", defaults).await?;
         for node in &nodes {
@@ -169,6 +202,7 @@ impl<'a> Supervisor<'a> {
         }
         let delay = api_ready.elapsed().as_millis();
         tracing::info!("the nodes are usable, {delay} ms after the API server was ready");
+        tenants::start(self, &mut services, &api, mutates).await?;
         services.wait_for(CONTROLLER, "serve metrics", || api.serves_metrics()).await?;
         Ok(Running { services, api, nodes, routes })
     }
@@ -188,27 +222,16 @@ impl<'a> Supervisor<'a> {
         self.spec.save(&self.cluster.spec_record()).map_err(bad_record)
     }
 
-    /// The API server hears of it only once it listens: while an aggregated API is unreachable,
-    /// discovery fails for every client.
-    async fn start_controller(&self, services: &mut Services, api: &Api) -> Result<(), Fault> {
-        let manifests = self.controller_manifests();
-        let roles = || api.apply(&manifests);
-        services.wait_for(API_SERVER, "accept the controller's roles", roles).await?;
-        services.start(CONTROLLER, self.berth_controller()?)?;
-        let address = self.metrics_address().into();
-        services.wait_for(CONTROLLER, "listen", || self.is_listening(address)).await?;
-        let metrics = self.metrics_manifests()?;
-        services.wait_for(API_SERVER, "accept metrics.k8s.io", || api.apply(&metrics)).await
-    }
-
-    async fn is_listening(&self, address: SocketAddr) -> Result<(), String> {
-        let connected = ports::connect(self.lan.namespace(), address).await;
-        connected.map(drop).map_err(|error| format!("{address}: {error}"))
-    }
-
-    /// Where the API server listens, inside the cluster's network.
-    fn api_address(&self) -> SocketAddr {
-        (self.lan.address(), API_PORT).into()
+    /// The user's arguments come last, where they override ours.
+    fn start_program(
+        &self,
+        services: &mut Services,
+        name: &str,
+        mut command: Command,
+    ) -> Result<(), Fault> {
+        let theirs = self.spec.arguments.iter().filter(|argument| argument.program == name);
+        command.args(theirs.map(|argument| &argument.flag));
+        services.start(name, command)
     }
 
     /// The cluster's child cgroup `name`, created.
@@ -226,12 +249,6 @@ fn record(cluster: &Cluster, nodes: &[Node], started: bool) -> Result<(), Fault>
         ProcessId::current().or_fault(Code::ClusterStartFailed, || "cannot read /proc")?;
     let hosts = nodes.iter().map(|node| (node.name.clone(), node.host.anchor)).collect();
     Live { supervisor, hosts, started }.save(&cluster.live_record()).map_err(bad_record)
-}
-
-/// Keeps the address at which every node answers DNS from being given to another Service.
-fn dns_service(services: Ipv4Net) -> String {
-    let address = services.hosts().nth(9).expect("a service range has ten addresses");
-    include_str!("dns.yaml").replace("ADDRESS", &address.to_string())
 }
 
 fn own_executable() -> Result<PathBuf, Fault> {

@@ -35,7 +35,7 @@ impl Supervisor<'_> {
         let NodeSpec { index, settings } = spec.clone();
         let name = self.cluster.name().node(index);
         let (network, address) = self.lan.add_host(index).await?;
-        self.issue_kubeconfig(&name, &Identity::node(&name))?;
+        self.plane.issue_kubeconfig(&name, &Identity::node(&name))?;
         self.pki.issue(
             &name,
             Authority::Cluster,
@@ -75,7 +75,7 @@ impl Supervisor<'_> {
         docker_config.push(&self.spec.docker_config);
 
         let mut command = Command::new(&node.berth);
-        command.arg("--state-dir").arg(self.cluster.state()).arg("node");
+        command.arg("--state-dir").arg(self.cluster.state()).args(["node", "--serve-tenants"]);
         command.args(["--node-name", name, "--node-ip", &node.address.to_string()]);
         let NetworkSettings { kind, no_services, no_dns } = self.spec.network;
         command.args(["--network", &kind.to_string()]);

@@ -129,6 +129,6 @@ impl Supervisor<'_> {
 }
 
 /// Off the thread that also carries kubectl's connections.
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    tokio::task::spawn_blocking(work).await.expect("removing a node does not panic")
+pub(super) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    tokio::task::spawn_blocking(work).await.expect("a removal does not panic")
 }

@@ -12,8 +12,8 @@ use berth_state::{ProcessId, Record};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use tokio::process::{Child, Command};
-use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::logs;
 use crate::Cluster;
@@ -31,11 +31,14 @@ const LONGEST_BACK_OFF: Duration = Duration::from_secs(30);
 /// A program that ran for this long was healthy, whatever came before.
 const HEALTHY_RUN: Duration = Duration::from_secs(60);
 
+/// Dropping it kills them.
 pub struct Services {
     cluster: Cluster,
+    /// How the names of their logs and records begin.
+    prefix: String,
     starting: Vec<Service>,
     /// By name, the task that restarts each of the others.
-    kept: HashMap<String, JoinHandle<()>>,
+    kept: HashMap<String, AbortOnDropHandle<()>>,
 }
 
 struct Service {
@@ -46,16 +49,16 @@ struct Service {
 }
 
 impl Services {
-    pub fn new(cluster: Cluster) -> Self {
-        Self { cluster, starting: Vec::new(), kept: HashMap::new() }
+    pub fn new(cluster: Cluster, prefix: &str) -> Self {
+        Self { cluster, prefix: prefix.into(), starting: Vec::new(), kept: HashMap::new() }
     }
 
     pub fn start(&mut self, name: &str, command: std::process::Command) -> Result<(), Fault> {
-        let path = logs::path(&self.cluster.logs_folder(), name);
+        let path = self.log(name);
         let log = logs::open(&path)?;
         let mut command = Command::from(command);
         command.stdin(Stdio::null()).stdout(log.try_clone().or_cannot("open", &path)?).stderr(log);
-        let record = self.cluster.process_record(name);
+        let record = self.cluster.process_record(&format!("{}{name}", self.prefix));
         let child = spawn(command.kill_on_drop(true), &record)
             .or_fault(Code::ClusterStartFailed, || format!("cannot start {name}"))
             .map_err(|fault| {
@@ -101,15 +104,22 @@ impl Services {
                 }
             },
         };
-        let log = logs::path(&self.cluster.logs_folder(), culprit);
+        let culprit = culprit.to_owned();
+        drop(exits);
+        let log = self.log(&culprit);
         Err(logs::quote(fault, &log).fix(format!("read the rest of {}", log.display())))
     }
 
     /// From now on, restarts each of the programs that have been started.
     pub fn keep_running(&mut self) {
         for service in self.starting.drain(..) {
-            self.kept.insert(service.name.clone(), tokio::spawn(service.keep_running()));
+            let name = service.name.clone();
+            self.kept.insert(name, AbortOnDropHandle::new(tokio::spawn(service.keep_running())));
         }
+    }
+
+    fn log(&self, name: &str) -> PathBuf {
+        logs::path(&self.cluster.logs_folder(), &format!("{}{name}", self.prefix))
     }
 
     /// Kills the program `name`, for good.

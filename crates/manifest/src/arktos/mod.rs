@@ -8,7 +8,7 @@ mod machine;
 use serde_json::{Map, Value};
 
 use crate::cloud_init::{self, Source};
-use crate::{Document, Error, Errors, FieldPath, quoted, vm};
+use crate::{Document, Error, Errors, FieldPath, network, quoted, vm};
 
 /// The one tenant that always exists.
 const SYSTEM: &str = "system";
@@ -18,6 +18,10 @@ const NIC_FIELDS: [&str; 6] = ["name", "tag", "subnetName", "ipAddress", "portId
 #[derive(Debug, Default)]
 pub struct Converted {
     pub documents: Vec<Document>,
+    /// For each document, the tenant that it names.
+    pub tenants: Vec<Option<String>>,
+    /// What only a cluster that has tenants can honour.
+    pub needs_tenants: Vec<Error>,
     pub warnings: Vec<Error>,
     /// Those whose Secrets are not among the documents.
     pub key_pairs: Vec<KeyPair>,
@@ -36,6 +40,7 @@ pub fn convert(documents: Vec<Document>) -> Result<Converted, Errors> {
     let (mut converted, mut errors) = (Converted::default(), Errors::default());
     for mut document in documents {
         let mut value = std::mem::take(&mut document.value);
+        converted.tenants.push(None);
         let mut rewrite =
             Rewrite { document: &document, errors: Errors::default(), converted: &mut converted };
         let renamed = rewrite.object(&mut value);
@@ -80,6 +85,14 @@ impl Rewrite<'_> {
     /// Returns the container that it made, and the field that it made it from.
     fn object(&mut self, object: &mut Value) -> Option<(FieldPath, FieldPath)> {
         self.metadata(object, &FieldPath::default());
+        if object["apiVersion"] == "v1" && object["kind"] == "Tenant" {
+            object["apiVersion"] = "tenancy.berth/v1".into();
+            // Which of Arktos's own stores it is in.
+            object
+                .get_mut("spec")
+                .and_then(Value::as_object_mut)
+                .and_then(|spec| spec.remove("storageClusterId"));
+        }
         let namespace = object["metadata"]["namespace"].as_str().map(String::from);
         let keys = template_keys(object)?;
         let at = keys.iter().fold(FieldPath::default(), |path, key| path.key(key));
@@ -117,15 +130,53 @@ impl Rewrite<'_> {
     fn metadata(&mut self, object: &mut Value, at: &FieldPath) {
         let Some(Value::Object(metadata)) = object.get_mut("metadata") else { return };
         metadata.remove("hashKey");
-        if metadata.remove("tenant").is_some_and(|tenant| is_set(&tenant) && tenant != SYSTEM) {
-            self.refuse(at.join("metadata.tenant"), "the only tenant is \"system\"");
+        let at = at.join("metadata.tenant");
+        match metadata.remove("tenant").filter(is_set) {
+            None => {}
+            Some(Value::String(tenant)) => {
+                if tenant != SYSTEM {
+                    self.need_tenants(at.clone());
+                }
+                let named = self
+                    .converted
+                    .tenants
+                    .last_mut()
+                    .map(|named| named.get_or_insert(tenant.clone()));
+                if named.is_some_and(|named| *named != tenant) {
+                    self.refuse(at, "a template is of the same tenant as its object");
+                }
+            }
+            Some(_) => self.expect(at, "a string"),
+        }
+    }
+
+    fn need_tenants(&mut self, field: FieldPath) {
+        let message = "berth cannot honour this field here: it needs a tenant, which \
+            `berth cluster create --tenants` makes";
+        self.converted.needs_tenants.push(self.document.error(field, message));
+    }
+
+    /// Moves the value of `field` to the pod's annotation `key`.
+    fn annotate(
+        &mut self,
+        annotations: &mut Map<String, Value>,
+        key: &str,
+        field: FieldPath,
+        value: &Value,
+    ) {
+        if !value.is_string() {
+            self.expect(field, "a string");
+        } else if annotations.entry(key).or_insert(value.clone()) != value {
+            self.refuse(field, &format!("the annotation {key} says otherwise"));
+        } else {
+            self.need_tenants(field);
         }
     }
 
     fn network(&mut self, pod: &mut Pod) {
         let at = pod.at.key("spec");
-        if pod.spec.remove("vpc").is_some_and(|vpc| is_set(&vpc) && vpc != "default") {
-            self.refuse(at.key("vpc"), "every pod is on the cluster's one network");
+        if let Some(vpc) = pod.spec.remove("vpc").filter(|vpc| is_set(vpc) && vpc != "default") {
+            self.annotate(&mut pod.annotations, network::VPC, at.key("vpc"), &vpc);
         }
         let nics = match pod.spec.remove("nics") {
             None | Some(Value::Null) => return,
@@ -144,8 +195,9 @@ impl Rewrite<'_> {
                 "name" => self.warn(at, "ignored: the pod's interface is eth0"),
                 "tag" => self.warn(at, "ignored: an interface has no tags"),
                 "ipv6Enabled" => self.refuse(at, "pods have only IPv4 addresses"),
-                _ => self
-                    .refuse(at, "the node chooses a pod's address; use a Service for a fixed one"),
+                "subnetName" => self.annotate(&mut pod.annotations, network::SUBNET, at, value),
+                "ipAddress" => self.annotate(&mut pod.annotations, network::ADDRESS, at, value),
+                _ => self.refuse(at, "there are no ports to attach; name a subnet or an address"),
             }
         }
     }

@@ -110,8 +110,8 @@ fn a_template_is_converted_too() {
 #[test]
 fn what_cannot_be_honoured_is_named_at_its_line() {
     for (spec, machine, expected) in [
-        ("vpc: blue", "", "5: spec.vpc: berth cannot honour"),
-        ("nics: [{ipAddress: 10.0.0.1}]", "", "5: spec.nics[0].ipAddress: berth cannot"),
+        ("vpc: [blue]", "", "5: spec.vpc: expected a string"),
+        ("nics: [{portId: a}]", "", "5: spec.nics[0].portId: berth cannot"),
         ("nics: [{}, {}]", "", "5: spec.nics[1]: berth cannot"),
         ("nics: eth0", "", "5: spec.nics: expected a list"),
         ("containers: [{name: a}]", "", "5: spec.containers: berth cannot"),
@@ -129,6 +129,17 @@ fn what_cannot_be_honoured_is_named_at_its_line() {
         let errors = outcome.unwrap_err().to_string().replace("spec.virtualMachine", "VM");
         assert!(errors.starts_with(&format!("vm.yaml:{expected}")), "{errors}");
     }
-    let errors = converted(&EXAMPLE.replace("tenant: system", "tenant: blue")).unwrap_err();
-    assert!(errors.to_string().starts_with("vm.yaml:6: metadata.tenant: berth cannot"), "{errors}");
+}
+
+#[test]
+fn a_tenant_is_noted_and_a_place_in_its_vpc_becomes_annotations() {
+    let blue = converted(&EXAMPLE.replace("tenant: system", "tenant: blue")).unwrap();
+    assert_eq!(blue.tenants, [Some("blue".into())]);
+    assert_eq!(blue.documents[0].value["metadata"].get("tenant"), None);
+    assert!(blue.needs_tenants[0].to_string().starts_with("vm.yaml:6: metadata.tenant: berth can"));
+
+    let (plain, _) = plain(&pod("vpc: a\n  nics: [{subnetName: b, ipAddress: 10.0.0.9}]", ""));
+    let expected =
+        json!({"mizar.com/vpc": "a", "mizar.com/subnet": "b", "berth/address": "10.0.0.9"});
+    assert_eq!(plain["metadata"]["annotations"], expected);
 }

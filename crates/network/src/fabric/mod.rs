@@ -76,7 +76,7 @@ impl Fabric {
             firewall: Firewall::open(namespace, tag)?,
             fixtures: Vec::new(),
             uplink: None,
-underlay: None,
+            underlay: None,
             cluster: None,
             wires: BTreeMap::new(),
             held: BTreeSet::new(),

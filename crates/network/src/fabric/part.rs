@@ -170,7 +170,9 @@ impl Fabric {
         let (via, metric) = (ipv4(route.gateway()), route.priority().unwrap_or(0));
         let link = route.oif().and_then(|index| seen.names.get(&index)).cloned();
         let is_ours = route.protocol().number() == netlink::PROTOCOL
-            && (metric == self.tag.metric() || self.range.contains(&range) || self.underlay.is_some());
+            && (metric == self.tag.metric()
+                || self.range.contains(&range)
+                || self.underlay.is_some());
         match (is_ours, route.route_type(), link) {
             (true, RouteType::Unreachable, _) if metric == self.tag.metric() => {
                 seen.parts.insert(Part::Claim(range));

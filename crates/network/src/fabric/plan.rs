@@ -78,8 +78,13 @@ pub(super) fn plan(own_range: Ipv4Net, reach: Reach, cluster: &Cluster, host: &H
             Err(fault) => plan.faults.push(fault),
         }
     }
-    let strays = cluster.strays.iter().filter(|(address, _)| taken.overlap((**address).into()).is_none());
-    plan.paths.extend(strays.map(|(&address, &via)| Path { range: address.into(), via, link: None }));
+    let strays =
+        cluster.strays.iter().filter(|(address, _)| taken.overlap((**address).into()).is_none());
+    plan.paths.extend(strays.map(|(&address, &via)| Path {
+        range: address.into(),
+        via,
+        link: None,
+    }));
     plan
 }
 

@@ -50,7 +50,12 @@ pub(crate) fn filter(hook: FilterHook, priority: Priority) -> BaseChain {
 
 impl Firewall {
     pub fn open(namespace: &Namespace, tag: Tag) -> Result<Self, Fault> {
-        Ok(Self { connection: netlink::nftables(namespace)?, tag, guards_tunnel: None, is_router: false })
+        Ok(Self {
+            connection: netlink::nftables(namespace)?,
+            tag,
+            guards_tunnel: None,
+            is_router: false,
+        })
     }
 
     /// Guards and masquerades `range`, which lies behind the tag's links and in which the host is
@@ -171,15 +176,18 @@ impl Firewall {
     fn rules(&self, range: Ipv4Net, gateway: Ipv4Addr) -> nlink::Result<Vec<Rule>> {
         let ours = self.tag.link_prefix();
         let (network, length) = (range.network(), range.prefix_len());
-        
+
         let to_set =
             |chain, set| self.rule(chain).match_in_interval_set(PacketField::Ip4Daddr, set);
         let sources = if self.is_router { Ipv4Net::default() } else { range };
-let mut rules = vec![ self.rule(GUARD).match_iif_prefix(&ours).try_goto(SOURCE_CHECK)?,
+        let mut rules = vec![
+            self.rule(GUARD).match_iif_prefix(&ours).try_goto(SOURCE_CHECK)?,
             // With `route_localnet`, which kube-proxy sets, the kernel would deliver these.
             self.rule(SOURCE_CHECK).match_daddr_v4(Ipv4Addr::new(127, 0, 0, 0), 8).drop(),
             self.rule(SOURCE_CHECK).match_fib_missing(FibFlags::SADDR | FibFlags::IIF).drop(),
-            self.rule(SOURCE_CHECK).match_saddr_v4(sources.network(), sources.prefix_len()).accept(),
+            self.rule(SOURCE_CHECK)
+                .match_saddr_v4(sources.network(), sources.prefix_len())
+                .accept(),
             // This takes all of IPv6, and with it router advertisements.
             self.rule(SOURCE_CHECK).drop(),
             // The range's unreachable route would answer too, but only once a second.
@@ -198,18 +206,22 @@ let mut rules = vec![ self.rule(GUARD).match_iif_prefix(&ours).try_goto(SOURCE_C
             to_set(OUTPUT, REFUSED).try_goto(REFUSE)?,
             // ICMP errors are rate-limited, and resets are not.
             self.rule(REFUSE).reject_tcp_reset(),
-            self.rule(REFUSE).reject(),];
-let masquerading = [
+            self.rule(REFUSE).reject(),
+        ];
+        let masquerading = [
             // The answer to any other source would not come back through the tunnel.
             self.rule(POSTROUTING)
                 .match_oif(&self.tag.tunnel())
                 .match_saddr_v4_not(network, length)
                 .masquerade(),
             to_set(POSTROUTING, ROUTED).accept(),
-            self.rule(POSTROUTING).match_saddr_v4(network, length).match_daddr_v4_not(network, length).masquerade(),
-];
-rules.extend(masquerading.into_iter().filter(|_| !self.is_router));
-Ok(rules)
+            self.rule(POSTROUTING)
+                .match_saddr_v4(network, length)
+                .match_daddr_v4_not(network, length)
+                .masquerade(),
+        ];
+        rules.extend(masquerading.into_iter().filter(|_| !self.is_router));
+        Ok(rules)
     }
 
     fn rule(&self, chain: &str) -> Rule {

@@ -4,9 +4,7 @@ use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 
 use berth_fault::Fault;
-use nlink::netlink::nftables::{
-    Family, FilterHook, Priority, Rule, Transaction
-};
+use nlink::netlink::nftables::{Family, FilterHook, Priority, Rule, Transaction};
 
 use super::sets::NODES;
 use super::{Firewall, filter};

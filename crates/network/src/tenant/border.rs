@@ -25,7 +25,8 @@ const fn net(a: u8, b: u8, prefix_len: u8) -> Ipv4Net {
 
 const LINK_LOCAL: Ipv4Net = net(169, 254, 16);
 const NEVER: [Ipv4Net; 4] = [net(0, 0, 8), net(127, 0, 8), LINK_LOCAL, net(224, 0, 3)];
-const PRIVATE: [Ipv4Net; 4] = [net(10, 0, 8), net(100, 64, 10), net(172, 16, 12), net(192, 168, 16)];
+const PRIVATE: [Ipv4Net; 4] =
+    [net(10, 0, 8), net(100, 64, 10), net(172, 16, 12), net(192, 168, 16)];
 
 const EXITS: &str = "exits";
 
@@ -67,7 +68,8 @@ impl Breach {
     /// A rule stops at a full set, so this must be followed by another that refuses.
     fn note(self, rule: Rule) -> Rule {
         let (first, second) = (Register::R0, Register::Reg32_01);
-        let load = |offset, dreg| Expr::Payload { dreg, base: PayloadBase::Network, offset, len: 4 };
+        let load =
+            |offset, dreg| Expr::Payload { dreg, base: PayloadBase::Network, offset, len: 4 };
         let is_ipv4 = [
             Expr::Meta { dreg: first, key: MetaKey::NfProto },
             Expr::Cmp { sreg: first, op: CmpOp::Eq, data: vec![Family::Ip as u8] },
@@ -111,7 +113,8 @@ pub(super) fn name(tag: Tag) -> String {
 /// `node` is the node's own address, which the router has too.
 pub(super) fn table(tag: Tag, node: Ipv4Addr, exits: &[Ipv4Net]) -> Result<Table, Fault> {
     let mut table = Table::new(name(tag));
-    let exits = exits.iter().map(|range| SetElement::ipv4_range(range.network(), range.broadcast()));
+    let exits =
+        exits.iter().map(|range| SetElement::ipv4_range(range.network(), range.broadcast()));
     table.set(EXITS, |set| set.key_type(SetKeyType::Ipv4Addr).interval(), exits.collect());
     for breach in Breach::ALL {
         let sender = match breach {
@@ -141,7 +144,8 @@ pub(super) fn table(tag: Tag, node: Ipv4Addr, exits: &[Ipv4Net]) -> Result<Table
     table.chain("leaving", None, |rule| {
         let to_api = rule().match_daddr_v4(*API_SERVER.ip(), 32).match_tcp_dport(API_SERVER.port());
         let link_local = rule().match_daddr_v4(LINK_LOCAL.network(), LINK_LOCAL.prefix_len());
-        let mut rules = vec![rule().match_ct_direction(CtDirection::Reply).accept(), to_api.accept()];
+        let mut rules =
+            vec![rule().match_ct_direction(CtDirection::Reply).accept(), to_api.accept()];
         rules.extend(Breach::LinkLocal.refuse(link_local)?);
         Ok(rules)
     })?;
@@ -157,12 +161,14 @@ pub(super) fn table(tag: Tag, node: Ipv4Addr, exits: &[Ipv4Net]) -> Result<Table
     table.chain("output", Some(filter(FilterHook::Output, Priority::Filter)), |rule| {
         // Here `oif` would tell of the address before DNAT.
         let way = Field::Fib { flags: FibFlags::DADDR, result: FibResult::OifName };
-        let mut rules = vec![rule().then(Match::ne(way, UPLINK)).accept(), rule().try_jump("leaving")?];
+        let mut rules =
+            vec![rule().then(Match::ne(way, UPLINK)).accept(), rule().try_jump("leaving")?];
         rules.extend(Breach::Outside.refuse(rule())?);
         Ok(rules)
     })?;
     let last = BaseChain::nat(NatHook::Postrouting, Priority::SrcNat);
-    table.chain("postrouting", Some(last), |rule| Ok(vec![rule().match_oif(UPLINK).masquerade()]))?;
+    table
+        .chain("postrouting", Some(last), |rule| Ok(vec![rule().match_oif(UPLINK).masquerade()]))?;
     Ok(table)
 }
 
@@ -199,9 +205,11 @@ mod tests {
         let nets = |all: &[&str]| all.iter().map(|it| it.parse().unwrap()).collect::<Vec<_>>();
         let granted = nets(&["10.1.0.0/16", "169.254.0.0/16"]);
         let exits = exits(&granted, &nets(&["10.1.2.3/32", "203.0.113.0/24"]));
-        let is_open = |text: &str| exits.iter().any(|it| it.contains(&text.parse::<Ipv4Addr>().unwrap()));
+        let is_open =
+            |text: &str| exits.iter().any(|it| it.contains(&text.parse::<Ipv4Addr>().unwrap()));
         assert!(["10.1.2.2", "10.1.2.4", "198.51.100.1", "11.0.0.0"].into_iter().all(is_open));
-        let closed = ["10.1.2.3", "10.2.0.1", "203.0.113.9", "169.254.1.1", "100.64.0.1", "224.0.0.1"];
+        let closed =
+            ["10.1.2.3", "10.2.0.1", "203.0.113.9", "169.254.1.1", "100.64.0.1", "224.0.0.1"];
         assert!(!closed.into_iter().any(is_open));
     }
 }

@@ -69,7 +69,8 @@ impl Gate {
     fn filter(&self, table: &mut Table, tag: Tag) -> Result<(), Fault> {
         let routers = tag.router_prefix();
         let outer = |rule| tunnel::match_outer(rule, &[TUNNELS]);
-        let from_node = |rule| outer(rule).match_saddr_in_set(NODES).match_daddr_v4(self.address, 32);
+        let from_node =
+            |rule| outer(rule).match_saddr_in_set(NODES).match_daddr_v4(self.address, 32);
         let replies = |rule: Rule| rule.match_ct_direction(CtDirection::Reply).accept();
         let translated = |rule: Rule| rule.match_ct_status(CtStatus::DST_NAT).accept();
 
@@ -80,7 +81,8 @@ impl Gate {
             Ok(vec![outer(rule()).match_daddr_in_set(NODES).notrack()])
         })?;
         table.chain("input", Some(filter(FilterHook::Input, Priority::Filter)), |rule| {
-            let to_api = rule().match_ct_addr(CtDirection::Original, false, (*API_SERVER.ip()).into());
+            let to_api =
+                rule().match_ct_addr(CtDirection::Original, false, (*API_SERVER.ip()).into());
             Ok(vec![
                 from_node(rule()).accept(),
                 outer(rule()).drop(),
@@ -132,7 +134,9 @@ impl Gate {
             ];
             for lodger in &self.lodgers {
                 hidden.extend(lodger.ranges.iter().map(|range| {
-                    rule().match_oif(&link(lodger)).match_saddr_v4(range.network(), range.prefix_len())
+                    rule()
+                        .match_oif(&link(lodger))
+                        .match_saddr_v4(range.network(), range.prefix_len())
                 }));
             }
             Ok(hidden.into_iter().map(Rule::masquerade).collect())

@@ -86,9 +86,10 @@ impl Site<'_> {
                     status => Err(format!("HTTP probe failed with statuscode: {status}")),
                 }
             }
-            Probe { tcp_socket: Some(socket), .. } => {
-                self.dial(&self.host(socket.host.as_deref()), self.port(&socket.port)?).await.map(drop)
-            }
+            Probe { tcp_socket: Some(socket), .. } => self
+                .dial(&self.host(socket.host.as_deref()), self.port(&socket.port)?)
+                .await
+                .map(drop),
             Probe { grpc: Some(grpc), .. } => self.check_grpc(grpc).await,
             _ => Err("a probe can be exec, httpGet, tcpSocket or grpc".into()),
         }
@@ -112,9 +113,16 @@ impl Site<'_> {
     async fn dial(self, host: &str, port: u16) -> Result<TcpStream, String> {
         let dialled = match (self.pod.tenant.lodging(), host.parse()) {
             (None, _) => TcpStream::connect((host, port)).await,
-            (lodging, Ok(address)) => network::dial(lodging, SocketAddrV4::new(address, port)).await,
+            (lodging, Ok(address)) => {
+                network::dial(lodging, SocketAddrV4::new(address, port)).await
+            }
             // The node's resolver is outside the VPC.
-            (_, Err(_)) => return Err(Rule::OutsideVpc.forbids(format!("the node to look up {host:?}")).fix("leave out the host, or give its IPv4 address").to_string()),
+            (_, Err(_)) => {
+                return Err(Rule::OutsideVpc
+                    .forbids(format!("the node to look up {host:?}"))
+                    .fix("leave out the host, or give its IPv4 address")
+                    .to_string());
+            }
         };
         dialled.map_err(|error| format!("dial tcp {host}:{port}: {}", error.kind()))
     }

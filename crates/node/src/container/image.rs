@@ -161,7 +161,8 @@ async fn pull(
     let registries = Registries::load(&images.registries)?;
     let disks = pod.desired.is_vm().then_some(berth_vm::disk::check as DiskCheck);
     let guest = pod.tenant.lodging().map(|lodging| bars(lodging.terms()));
-let options = PullOptions { keychain, registries, disks, guest, progress: Some(Arc::new(progress)) };
+    let options =
+        PullOptions { keychain, registries, disks, guest, progress: Some(Arc::new(progress)) };
     let pulled = images.pull(pod.tenant.image_owner(), reference, options).await;
     pulled.map_err(|fault| absent.into_iter().fold(fault, Fault::evidence))
 }
@@ -174,7 +175,9 @@ fn bars(terms: Arc<Terms>) -> Guest {
             IpAddr::V6(address) if address.is_unicast_link_local() => Rule::LinkLocal,
             // Some clouds have their metadata here.
             IpAddr::V6(address) if address.is_unique_local() => Rule::OutsideVpc,
-            IpAddr::V4(address) if terms.barred.iter().any(|range| range.contains(&address)) => Rule::NodeServices,
+            IpAddr::V4(address) if terms.barred.iter().any(|range| range.contains(&address)) => {
+                Rule::NodeServices
+            }
             address if address.is_loopback() || address.is_unspecified() => Rule::NodeServices,
             _ => return None,
         };
@@ -183,7 +186,9 @@ fn bars(terms: Arc<Terms>) -> Guest {
 }
 
 impl Images {
-    async fn find(&self, tenant: &Tenant,
+    async fn find(
+        &self,
+        tenant: &Tenant,
         reference: &Reference,
         holder: &str,
     ) -> Result<Option<Image>, Fault> {
@@ -210,7 +215,9 @@ impl Images {
 
     /// Pulls on a thread of its own, which keeps TLS work off the pods' thread and can be in
     /// another network namespace. Dropping the future ends the pull.
-    async fn pull(&self, tenant: String,
+    async fn pull(
+        &self,
+        tenant: String,
         reference: Reference,
         options: PullOptions,
     ) -> Result<Image, Fault> {

@@ -66,7 +66,7 @@ pub async fn prepare(
     let gone = || Fault::new(Code::LaunchFailed, "the pod no longer has this container");
     let member = pod.desired.member(name).ok_or_else(gone)?;
     pod.check_rules(Some(member))?;
-let unoffered = crate::admission::unoffered(&member.spec, pod.tenant.offer.borrow().as_ref());
+    let unoffered = crate::admission::unoffered(&member.spec, pod.tenant.offer.borrow().as_ref());
     let unsupported = match pod.desired.is_vm() {
         true => vm::support::in_member(member),
         false => support::in_container(&member.spec),

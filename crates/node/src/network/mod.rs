@@ -28,10 +28,10 @@ use tokio::sync::{Notify, watch};
 use self::api_address::ApiAddress;
 use self::cni::{Cni, CniSettings};
 use self::dns::Dns;
-use self::policy::Policy;
 pub use self::peers::peer;
-pub use self::services::{HostPort, Ports};
+use self::policy::Policy;
 use self::services::Services;
+pub use self::services::{HostPort, Ports};
 use crate::key::PodKey;
 use crate::node::NodeFolder;
 use crate::pod::Sandbox;
@@ -43,12 +43,17 @@ pub async fn serve(tenant: &Tenant) {
     let pods = async {
         match &tenant.network.cni {
             Some(cni) => cni::serve(tenant, cni).await,
-            None => policy::serve(tenant).await, } };
+            None => policy::serve(tenant).await,
+        }
+    };
     // No other program changes what is in a router.
     let upkeep = async {
         match tenant.lodging() {
             Some(lodging) => {
-                _ = lodging.watch_terms().wait_for(|terms| !terms.grant.spec.subnets.is_empty()).await;
+                _ = lodging
+                    .watch_terms()
+                    .wait_for(|terms| !terms.grant.spec.subnets.is_empty())
+                    .await;
                 subnets::sweep(tenant).await;
             }
             None => _ = tokio::join!(repair::serve(tenant), repair::warn_of_firewall(tenant)),
@@ -56,7 +61,8 @@ pub async fn serve(tenant: &Tenant) {
     };
     tokio::join!(
         pods,
-        upkeep, peers::serve(tenant),
+        upkeep,
+        peers::serve(tenant),
         services::serve(tenant),
         dns::serve(tenant),
         api_address::watch(tenant),
@@ -79,9 +85,9 @@ pub async fn start(tenant: &Arc<Tenant>) -> Result<(), Fault> {
         let (old, new) =
             if network.cni.is_some() { ("builtin", "cni") } else { ("cni", "builtin") };
         let pods = tenant.node.pods.recovered().clone();
-        if let Some(pod) =
-            pods.values().find(|pod| pod.key.tenant.is_system() && pod.address.is_some() && pod.sandbox == Sandbox::Ready)
-        {
+        if let Some(pod) = pods.values().find(|pod| {
+            pod.key.tenant.is_system() && pod.address.is_some() && pod.sandbox == Sandbox::Ready
+        }) {
             let summary =
                 format!("cannot change to --network {new} while pods use the old network");
             return Err(Fault::new(Code::NetworkSetupFailed, summary)
@@ -98,7 +104,9 @@ pub async fn start(tenant: &Arc<Tenant>) -> Result<(), Fault> {
     if let Some(cni) = &network.cni {
         cni.start(tenant).await;
         let pods = tenant.node.pods.recovered();
-        let forwarded = pods.values().filter(|pod| pod.key.tenant == tenant.name && cni.forwards_ports_of(&pod.key));
+        let forwarded = pods
+            .values()
+            .filter(|pod| pod.key.tenant == tenant.name && cni.forwards_ports_of(&pod.key));
         forwarded.for_each(|pod| network.services.leave_to_plugin(&pod.key));
     }
     Ok(())
@@ -130,8 +138,9 @@ pub struct Site {
     /// What every node's pod range lies in, if that is known.
     pub pod_ranges: Vec<IpNet>,
     pub delegation: Delegation,
-/// `None` for `system`, whose VPC is the host's own namespace.
-pub lodging: Option<Lodging>, }
+    /// `None` for `system`, whose VPC is the host's own namespace.
+    pub lodging: Option<Lodging>,
+}
 
 pub struct PodNetwork {
     /// `None` for a node that is alone.
@@ -160,7 +169,11 @@ impl PodNetwork {
             policy: Policy::default(),
             cni: plugins.map(|settings| Cni::new(settings, node)),
             api_address: ApiAddress::default(),
-            tag: site.as_ref().and_then(|site| site.lodging.as_ref()).map_or_else(|| node.tag(), |it| it.tag.clone()), site,
+            tag: site
+                .as_ref()
+                .and_then(|site| site.lodging.as_ref())
+                .map_or_else(|| node.tag(), |it| it.tag.clone()),
+            site,
             peers_changed: Notify::new(),
             vpc: watch::Sender::new(Err(no_range())),
             addresses: Mutex::default(),
@@ -197,7 +210,8 @@ impl PodNetwork {
 
     /// Whether a pod's address may be outside the node's range.
     fn has_scattered_pods(&self) -> bool {
-        self.cni.is_some() || self.lodging().is_some_and(|it| !it.terms().grant.spec.subnets.is_empty())
+        self.cni.is_some()
+            || self.lodging().is_some_and(|it| !it.terms().grant.spec.subnets.is_empty())
     }
 
     pub fn serves_services(&self) -> bool {
@@ -213,7 +227,8 @@ impl PodNetwork {
     async fn move_to(&self, range: Ipv4Net) -> Result<Vpc, Fault> {
         let granted = self.lodging().map(|lodging| lodging.terms().grant.spec.pod_range);
         if let Some(granted) = granted.filter(|granted| !granted.contains(&range)) {
-            return Err(Rule::OutsideVpc.forbids(format!("the Node's pod range, {range}"))
+            return Err(Rule::OutsideVpc
+                .forbids(format!("the Node's pod range, {range}"))
                 .evidence(format!("the tenant's pods are in {granted}"))
                 .fix("delete the Node, so that it is given another"));
         }
@@ -231,14 +246,17 @@ impl PodNetwork {
                 .evidence(stray)
                 .fix("delete those pods"));
         }
-        let host = match self.lodging() { Some(lodging) => lodging.router.namespace().clone(), None => Namespace::current()? };
-if self.addresses().as_ref().is_some_and(|old| old.range() != range) {
+        let host = match self.lodging() {
+            Some(lodging) => lodging.router.namespace().clone(),
+            None => Namespace::current()?,
+        };
+        if self.addresses().as_ref().is_some_and(|old| old.range() != range) {
             self.close().await;
             Vpc::remove(&host, &self.tag).await?;
         }
         let vpc = match &self.site {
             Some(Site { lodging: Some(lodging), .. }) => lodging.router.open(range).await?,
-Some(site) => Vpc::join(&host, &self.tag, range, site.uplink).await?,
+            Some(site) => Vpc::join(&host, &self.tag, range, site.uplink).await?,
             None => Vpc::open(&host, &self.tag, range).await?,
         };
         let mut addresses = Addresses::new(range);
@@ -267,8 +285,8 @@ Some(site) => Vpc::join(&host, &self.tag, range, site.uplink).await?,
     }
 
     /// The pod's address, which it keeps until `release`. `None` if plugins or a subnet are to give
-/// it one.
-pub fn lease(&self, pod: &PodKey, is_of_subnet: bool) -> Result<Option<Ipv4Addr>, Fault> {
+    /// it one.
+    pub fn lease(&self, pod: &PodKey, is_of_subnet: bool) -> Result<Option<Ipv4Addr>, Fault> {
         if let Some(cni) = &self.cni {
             self.release(pod);
             return cni.check_installed().map(|()| None);
@@ -277,7 +295,9 @@ pub fn lease(&self, pod: &PodKey, is_of_subnet: bool) -> Result<Option<Ipv4Addr>
             return Ok(Some(address));
         }
         let range = self.vpc()?.pod_range();
-if is_of_subnet { return Ok(None); }
+        if is_of_subnet {
+            return Ok(None);
+        }
         let address = self.addresses().get_or_insert_with(|| Addresses::new(range)).allocate()?;
         self.note_lease(pod, address);
         Ok(Some(address))

@@ -63,8 +63,10 @@ pub async fn serve(tenant: &Tenant) {
 /// `None` while what an earlier daemon left in the kernel is the better guess.
 fn cluster(tenant: &Tenant) -> Option<Cluster> {
     let view = tenant.source.view();
-if let Some(lodging) = tenant.lodging() { return within(tenant, &lodging.terms()); }
-if view.service_ranges.listing() == Listing::Pending {
+    if let Some(lodging) = tenant.lodging() {
+        return within(tenant, &lodging.terms());
+    }
+    if view.service_ranges.listing() == Listing::Pending {
         return None;
     }
     let services = view.service_ranges.all();
@@ -79,7 +81,11 @@ if view.service_ranges.listing() == Listing::Pending {
     let peers = nodes.iter().map(|node| peer(node)).filter(|peer| peer.name != tenant.node.name);
     Some(Cluster {
         peers: peers.collect(),
-        pod_ranges: tenant.network.site.iter().flat_map(|site| site.pod_ranges.clone()).collect(), service_ranges, ..Cluster::default() }) }
+        pod_ranges: tenant.network.site.iter().flat_map(|site| site.pod_ranges.clone()).collect(),
+        service_ranges,
+        ..Cluster::default()
+    })
+}
 
 /// Of a tenant's Nodes, only the pod ranges are believed. Those can mislead no one else.
 fn within(tenant: &Tenant, terms: &Terms) -> Option<Cluster> {

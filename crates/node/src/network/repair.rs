@@ -52,7 +52,8 @@ async fn guard(tenant: &Tenant, vpc: &Vpc) -> Result<Infallible, Fault> {
         if repair.rewrite_tables {
             tenant.network.vpc.send_modify(|_| ());
         }
-        if !repair.restored.is_empty() { limit_again(tenant, vpc).await;
+        if !repair.restored.is_empty() {
+            limit_again(tenant, vpc).await;
             tenant.source.announce_node(Event::warning("NetworkRepaired", &repair));
         }
         repair.faults.iter().for_each(|fault| tenant.source.announce_node(Event::fault(fault)));

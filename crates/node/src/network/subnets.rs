@@ -42,23 +42,34 @@ pub fn wanted_by(tenant: &Tenant, pod: &Desired) -> Result<Option<Place>, Fault>
 pub async fn settle(pod: &PodContext) -> Result<Option<Ipv4Addr>, Fault> {
     let (tenant, view) = (&pod.tenant, pod.tenant.source.view());
     let place = wanted_by(tenant, &pod.desired)?.filter(|_| pod.address.is_none());
-    let (Some(place), Some(client)) = (place, tenant.source.client()) else { return Ok(pod.address) };
+    let (Some(place), Some(client)) = (place, tenant.source.client()) else {
+        return Ok(pod.address);
+    };
     let _ = tokio::time::timeout(berth_daemon::CALL_TIMEOUT, view.addresses.listed()).await;
-    let known: BTreeMap<Ipv4Addr, _> =
-        view.addresses.all().into_iter().filter_map(|it| Some((it.name_any().parse().ok()?, it))).collect();
+    let known: BTreeMap<Ipv4Addr, _> = view
+        .addresses
+        .all()
+        .into_iter()
+        .filter_map(|it| Some((it.name_any().parse().ok()?, it)))
+        .collect();
 
     let own = known.iter().filter(|(_, record)| is_for(record, pod)).map(|(&address, _)| address);
     let free = candidates(&place, &pod.key.uid).filter(|address| !known.contains_key(address));
     let wanted: Vec<_> = match place.fixed {
         Some(address) => vec![address],
-        None => own.filter(|address| place.range.contains(address)).chain(free).take(TRIES).collect(),
+        None => {
+            own.filter(|address| place.range.contains(address)).chain(free).take(TRIES).collect()
+        }
     };
     let mut holder = None;
     for address in wanted {
         // The tenant can delete an IPAddress, and the pod that has the address is still here.
         let local = || {
             let leases = tenant.network.leases.borrow();
-            leases.iter().find(|(_, held)| **held == address).map(|(key, _)| format!("{}/{}", key.namespace, key.name))
+            leases
+                .iter()
+                .find(|(_, held)| **held == address)
+                .map(|(key, _)| format!("{}/{}", key.namespace, key.name))
         };
         holder = match local() {
             None => take(&client, pod, address).await?.or_else(local),
@@ -70,11 +81,16 @@ pub async fn settle(pod: &PodContext) -> Result<Option<Ipv4Addr>, Fault> {
         }
     }
     Err(match place.fixed.zip(holder) {
-        Some((address, holder)) => Fault::new(Code::NetworkRequestInvalid, format!("the address {address} is taken"))
-            .evidence(format!("{holder} has it"))
-            .fix("choose another, or delete that pod"),
-        None => Fault::new(Code::AddressRangeFull, format!("the subnet {} has no free address", place.range))
-            .fix("delete some of its pods, or ask the operator for a larger subnet"),
+        Some((address, holder)) => {
+            Fault::new(Code::NetworkRequestInvalid, format!("the address {address} is taken"))
+                .evidence(format!("{holder} has it"))
+                .fix("choose another, or delete that pod")
+        }
+        None => Fault::new(
+            Code::AddressRangeFull,
+            format!("the subnet {} has no free address", place.range),
+        )
+        .fix("delete some of its pods, or ask the operator for a larger subnet"),
     })
 }
 
@@ -89,11 +105,17 @@ fn candidates(place: &Place, uid: &str) -> impl Iterator<Item = Ipv4Addr> {
 }
 
 fn is_for(record: &IPAddress, pod: &PodContext) -> bool {
-    [(POD, &pod.key.uid), (NODE, &pod.node().name)].iter().all(|(key, ours)| record.labels().get(*key) == Some(ours))
+    [(POD, &pod.key.uid), (NODE, &pod.node().name)]
+        .iter()
+        .all(|(key, ours)| record.labels().get(*key) == Some(ours))
 }
 
 /// Returns who has `address`, unless that is now `pod`.
-async fn take(client: &Client, pod: &PodContext, address: Ipv4Addr) -> Result<Option<String>, Fault> {
+async fn take(
+    client: &Client,
+    pod: &PodContext,
+    address: Ipv4Addr,
+) -> Result<Option<String>, Fault> {
     let (records, name) = (Api::<IPAddress>::all(client.clone()), address.to_string());
     let (key, node) = (&pod.key, &pod.node().name);
     let node_uid = pod.tenant.offer.borrow().as_ref().map(|offer| offer.uid.clone());
@@ -137,7 +159,8 @@ async fn holder(client: &Client, record: &IPAddress) -> kube::Result<Option<Stri
 
 async fn give_up(records: &Api<IPAddress>, record: &IPAddress) -> kube::Result<()> {
     let this_one = Preconditions { uid: record.uid(), resource_version: None };
-    match records.delete(&record.name_any(), &DeleteParams::default().preconditions(this_one)).await {
+    match records.delete(&record.name_any(), &DeleteParams::default().preconditions(this_one)).await
+    {
         Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409) => Ok(()),
         deleted => deleted.map(drop),
     }
@@ -163,7 +186,8 @@ pub async fn sweep(tenant: &Tenant) {
     loop {
         drop(follower.take());
         let mut has_failed = false;
-        let live = pods.of(&tenant.name).into_iter().filter(|(_, it)| !it.observed.borrow().is_over());
+        let live =
+            pods.of(&tenant.name).into_iter().filter(|(_, it)| !it.observed.borrow().is_over());
         let mut users: BTreeSet<_> = live.map(|(key, _)| key.uid).collect();
         users.extend(leases.borrow_and_update().keys().map(|key| key.uid.clone()));
         for record in table.all() {

@@ -36,12 +36,20 @@ fn invalid(key: &str, value: &str, why: impl Into<String>) -> Fault {
 }
 
 /// `None` for a pod that takes an address of its node's range. `spec` is `None` for `system`.
-pub fn place(pod: &Desired, tenant: &TenantName, spec: Option<&Spec>) -> Result<Option<Place>, Fault> {
+pub fn place(
+    pod: &Desired,
+    tenant: &TenantName,
+    spec: Option<&Spec>,
+) -> Result<Option<Place>, Fault> {
     let own = spec.and_then(|spec| spec.vpc.as_deref()).unwrap_or(tenant.as_str());
     let is_ours = |name: &&str| [own, tenant.as_str()].contains(name) || USUAL_VPCS.contains(name);
     if let Some(other) = annotation(pod, VPC).filter(|name| !is_ours(name)) {
-        return Err(invalid(VPC, other, format!("a tenant has one VPC, and this one is called {own}"))
-            .fix("remove it, or run the pod in the tenant that has that VPC"));
+        return Err(invalid(
+            VPC,
+            other,
+            format!("a tenant has one VPC, and this one is called {own}"),
+        )
+        .fix("remove it, or run the pod in the tenant that has that VPC"));
     }
     let subnets = spec.map_or(&[][..], |spec| &spec.subnets);
     let lacking = |key, value, why: String| {
@@ -50,7 +58,9 @@ pub fn place(pod: &Desired, tenant: &TenantName, spec: Option<&Spec>) -> Result<
             None => "run the pod in a tenant that has subnets: berth tenant create --subnet",
         })
     };
-    let named = match annotation(pod, SUBNET).map(|name| (name, subnets.iter().find(|it| it.name == name))) {
+    let named = match annotation(pod, SUBNET)
+        .map(|name| (name, subnets.iter().find(|it| it.name == name)))
+    {
         Some((name, None)) if !USUAL_SUBNETS.contains(&name) => {
             let hint = did_you_mean(name, subnets.iter().map(|subnet| subnet.name.as_str()));
             return Err(lacking(SUBNET, name, format!("{tenant} has no such subnet{hint}")));
@@ -64,7 +74,8 @@ pub fn place(pod: &Desired, tenant: &TenantName, spec: Option<&Spec>) -> Result<
         invalid(ADDRESS, text, "it is not an IPv4 address").fix("write one, with no prefix length")
     })?;
     let candidates = named.map_or(subnets, std::slice::from_ref);
-    let home = candidates.iter().find(|it| it.range.network() < address && address < it.range.broadcast());
+    let home =
+        candidates.iter().find(|it| it.range.network() < address && address < it.range.broadcast());
     let home = home.ok_or_else(|| {
         let why = match named {
             Some(subnet) => format!("it is no host of {}, {}", subnet.name, subnet.range),
@@ -86,7 +97,8 @@ pub fn bandwidth(pod: &Desired) -> Result<Bandwidth, Fault> {
                 .fix("write a quantity, such as 10M")),
         }
     };
-    let egress = [bytes("kubernetes.io/egress-bandwidth", 1)?, bytes("mizar.com/egress-bandwidth", 8)?];
+    let egress =
+        [bytes("kubernetes.io/egress-bandwidth", 1)?, bytes("mizar.com/egress-bandwidth", 8)?];
     let ingress = bytes("kubernetes.io/ingress-bandwidth", 1)?;
     Ok(Bandwidth { ingress, egress: egress.into_iter().flatten().min() })
 }
@@ -98,13 +110,16 @@ mod tests {
     use super::*;
 
     fn pod(annotations: Value) -> Desired {
-        Desired::new(serde_json::from_value(json!({"metadata": {"annotations": annotations}})).unwrap())
+        Desired::new(
+            serde_json::from_value(json!({"metadata": {"annotations": annotations}})).unwrap(),
+        )
     }
 
     #[test]
     fn a_place_is_found_or_its_mistake_is_named() {
         let subnets = ["blue=10.50.0.0/24", "red=10.60.0.0/24"].map(|it| it.parse().unwrap());
-        let (spec, name) = (Spec { subnets: subnets.into(), ..Spec::default() }, TenantName::guest("a"));
+        let (spec, name) =
+            (Spec { subnets: subnets.into(), ..Spec::default() }, TenantName::guest("a"));
         for (annotations, expected) in [
             (json!({VPC: "a", SUBNET: "net0"}), "Ok(None)"),
             (json!({SUBNET: " red\n"}), "range: 10.60.0.0/24, fixed: None"),
@@ -115,7 +130,8 @@ mod tests {
             (json!({ADDRESS: "10.50.0.255"}), "must be in a subnet"),
             (json!({ADDRESS: "10.50.0.9/24"}), "not an IPv4 address"),
         ] {
-            let found = format!("{:?}", place(&pod(annotations), name.as_ref().unwrap(), Some(&spec)));
+            let found =
+                format!("{:?}", place(&pod(annotations), name.as_ref().unwrap(), Some(&spec)));
             assert!(found.contains(expected), "{found}");
         }
     }
@@ -130,7 +146,10 @@ mod tests {
         let expected = Bandwidth { ingress: Some(1_000_000), egress: Some(8_000_000) };
         assert_eq!(bandwidth(&pod(annotations)), Ok(expected));
         for wrong in ["10m", "fast", "-1M", "9E"] {
-            assert!(bandwidth(&pod(json!({"mizar.com/egress-bandwidth": wrong}))).is_err(), "{wrong}");
+            assert!(
+                bandwidth(&pod(json!({"mizar.com/egress-bandwidth": wrong}))).is_err(),
+                "{wrong}"
+            );
         }
     }
 }

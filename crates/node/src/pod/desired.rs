@@ -118,7 +118,10 @@ impl Desired {
         Self {
             pod,
             members,
-            unsupported, is_confined: false, deletion, sentence: None,
+            unsupported,
+            is_confined: false,
+            deletion,
+            sentence: None,
             halted: false,
             pending_resize: None,
         }
@@ -131,10 +134,13 @@ impl Desired {
             pod.spec.get_or_insert_default().runtime_class_name = Some(vm::RUNTIME_CLASS.into());
         } else if vm::is_vm(&pod) {
             pod.metadata.annotations.get_or_insert_default().remove(vm::TARGET_RUNTIME.0);
-pod.spec.get_or_insert_default().runtime_class_name.clone_from(&self.spec().runtime_class_name);
+            pod.spec
+                .get_or_insert_default()
+                .runtime_class_name
+                .clone_from(&self.spec().runtime_class_name);
         }
         let newer = Self::new(pod);
-let newer = if self.is_confined { rules::confine(newer) } else { newer };
+        let newer = if self.is_confined { rules::confine(newer) } else { newer };
         Self {
             deletion: newer.deletion.or(self.deletion),
             sentence: self.sentence.clone(),

@@ -33,9 +33,9 @@ pub struct Observed {
     pub sandbox: Sandbox,
     /// What the pod's cgroup has been given.
     pub allowance: Allowance,
-/// What it requests, which stays taken for as long as its source is out of touch.
-#[serde(default)]
-pub share: Share,
+    /// What it requests, which stays taken for as long as its source is out of touch.
+    #[serde(default)]
+    pub share: Share,
     /// Stays after the sandbox has gone, for the status of a finished pod.
     pub address: Option<Ipv4Addr>,
     #[serde(default)]
@@ -248,7 +248,7 @@ impl Observed {
                 .map_or(now, |time| time.0),
             sandbox: Sandbox::Absent,
             allowance: Allowance::default(),
-share: Share::of(desired),
+            share: Share::of(desired),
             address: None,
             host_ports: HostPort::all_of(desired),
             initialized: false,

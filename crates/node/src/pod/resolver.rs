@@ -42,7 +42,10 @@ async fn by_policy(pod: &PodContext) -> ResolvConf {
     if pod.desired.host_network() && pod.node().images.pull_namespace.is_none() {
         return host;
     }
-    host.servers = reachable(&host); if host.servers.is_empty() { host.servers = reachable(&ResolvConf::of_resolved(&settings.host_root)); }
+    host.servers = reachable(&host);
+    if host.servers.is_empty() {
+        host.servers = reachable(&ResolvConf::of_resolved(&settings.host_root));
+    }
     // A VPC has no way to the host's own networks.
     host.servers.retain(|_| pod.tenant.lodging().is_none());
     if host.servers.is_empty() {

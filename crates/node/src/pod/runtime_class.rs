@@ -56,7 +56,8 @@ pub async fn program(pod: &PodContext) -> Result<Option<PathBuf>, Fault> {
     let propagates =
         mounts.any(|mount| mount.mount_propagation.as_deref() == Some("Bidirectional"));
     if pod.desired.is_confined {
-        return Err(Rule::HostNamespaces.forbids(format!("the handler {handler}, which berth cannot give a user namespace")));
+        return Err(Rule::HostNamespaces
+            .forbids(format!("the handler {handler}, which berth cannot give a user namespace")));
     }
     let unsupported = first([
         (spec.host_users == Some(false), "hostUsers", "only berth's own launcher maps ids"),

@@ -23,13 +23,16 @@ pub fn namespaces(pod: &Desired) -> Vec<Namespace> {
 }
 
 /// Can be repeated after a failure or a crash. `on_stall` hears of a plugin that keeps it waiting.
-pub async fn create(mut pod: PodContext, on_stall: impl Fn(Fault) + Send + Sync) -> Result<(), Fault> {
+pub async fn create(
+    mut pod: PodContext,
+    on_stall: impl Fn(Fault) + Send + Sync,
+) -> Result<(), Fault> {
     names::check_hostname(&pod.desired, &pod.node().dns.domain)?;
     // Under plugins, those annotations are theirs.
-let is_ours = pod.tenant.network.cni.is_none();
-let bandwidth = if is_ours { wishes::bandwidth(&pod.desired)? } else { Bandwidth::default() };
-pod.address = subnets::settle(&pod).await?;
-let resolv_conf = resolver::resolv_conf(&pod).await;
+    let is_ours = pod.tenant.network.cni.is_none();
+    let bandwidth = if is_ours { wishes::bandwidth(&pod.desired)? } else { Bandwidth::default() };
+    pod.address = subnets::settle(&pod).await?;
+    let resolv_conf = resolver::resolv_conf(&pod).await;
     let (here, Isolation { ids, .. }) = (pod.clone(), Isolation::settle(&pod).await?);
     blocking(move || {
         let cgroup = here.cgroup();
@@ -58,7 +61,9 @@ let resolv_conf = resolver::resolv_conf(&pod).await;
         let namespace =
             berth_network::Namespace::open(pod.folder.namespaces().path(Namespace::Network))?;
         network.vpc()?.attach(&namespace, address).await?;
-if bandwidth != Bandwidth::default() { network.vpc()?.limit(&namespace, address, bandwidth).await?; }
+        if bandwidth != Bandwidth::default() {
+            network.vpc()?.limit(&namespace, address, bandwidth).await?;
+        }
         network.services.attached(&pod, address).await?;
     }
     Ok(())
@@ -137,7 +142,7 @@ fn overwrite(path: &Path, text: &str) -> io::Result<()> {
 /// Carries on past a failure, and reports the first. Can be repeated.
 pub async fn remove(pod: PodContext) -> Result<(), Fault> {
     let address = pod.address.or(pod.tenant.network.address_of(&pod.key));
-let detached = match (&pod.tenant.network.cni, address, pod.tenant.network.vpc()) {
+    let detached = match (&pod.tenant.network.cni, address, pod.tenant.network.vpc()) {
         (Some(cni), ..) => {
             cni.detach(&pod).await;
             Ok(())

@@ -96,7 +96,9 @@ impl Worker {
         }
         if step == Step::CreateSandbox && !self.desired.host_network() {
             let place = subnets::wanted_by(&self.tenant, &self.desired);
-match place.and_then(|place| self.tenant.network.lease(&self.observed.key, place.is_some())) {
+            match place
+                .and_then(|place| self.tenant.network.lease(&self.observed.key, place.is_some()))
+            {
                 Ok(address) => self.observed.address = address,
                 Err(fault) => {
                     self.take(Outcome::SandboxCreated(Err(fault)), now);

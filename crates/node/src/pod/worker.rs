@@ -127,7 +127,7 @@ impl Worker {
     fn want(&mut self, desired: Arc<Desired>) {
         let old = std::mem::replace(&mut self.desired, desired);
         let new = self.desired.clone();
-self.observed.share = Share::of(&new);
+        self.observed.share = Share::of(&new);
         if self.observed.ending.is_none() && new.deletion.is_none() {
             self.inputs.extend(&*self.tenant.source, &new);
         }

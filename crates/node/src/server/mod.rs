@@ -56,11 +56,14 @@ pub async fn serve_kubelet(
     let gate = Arc::new(Gate::new(client, tenant.node.name.clone()));
     let routes = log_routes()
         .merge(streams::routes())
-        .route("/healthz", get("ok")).fallback(StatusCode::NOT_FOUND)
+        .route("/healthz", get("ok"))
+        .fallback(StatusCode::NOT_FOUND)
         .merge(crate::volume::provisioned::routes())
         .route("/pods", get(pods))
         .merge(metrics::routes())
-        .layer(axum::middleware::from_fn_with_state(gate, access::guard)).merge(vpc::routes()).with_state(tenant);
+        .layer(axum::middleware::from_fn_with_state(gate, access::guard))
+        .merge(vpc::routes())
+        .with_state(tenant);
     berth_daemon::accept_tls(listener, credentials.acceptor(), move |stream, _| {
         let peer = Peer::of(stream.get_ref().1.peer_certificates());
         let service = TowerToHyperService::new(routes.clone().layer(Extension(peer)));

@@ -13,14 +13,19 @@ pub struct Target {
     pub key: PodKey,
     pub entry: Entry,
     pub folder: PodFolder,
-pub lodging: Option<Lodging>,
+    pub lodging: Option<Lodging>,
 }
 
 impl Target {
     pub fn pod(tenant: &Tenant, namespace: &str, pod: &str) -> Result<Self, Refusal> {
         let (key, entry) = (tenant.node.pods.find(&tenant.name, namespace, pod))
             .ok_or_else(|| (StatusCode::NOT_FOUND, format!("pod {pod:?} does not exist")))?;
-        Ok(Self { folder: PodFolder::of(&tenant.node.folder, &key), key, entry, lodging: tenant.lodging().cloned() })
+        Ok(Self {
+            folder: PodFolder::of(&tenant.node.folder, &key),
+            key,
+            entry,
+            lodging: tenant.lodging().cloned(),
+        })
     }
 
     /// The pod, provided that its spec has `container`.

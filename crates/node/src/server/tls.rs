@@ -33,14 +33,18 @@ impl Credentials {
             Some(file) => certificates(file)?,
             None => cluster.root_cert.iter().flatten().cloned().map(CertificateDer::from).collect(),
         };
-        let private = PrivateKeyDer::from_pem_file(&key).or_fault(Code::NodeUnreachable, || unreadable(&key))?;
-        Self::new(certificates(&certificate)?, private, authorities).or_fault(Code::NodeUnreachable, || unreadable(&certificate))
+        let private = PrivateKeyDer::from_pem_file(&key)
+            .or_fault(Code::NodeUnreachable, || unreadable(&key))?;
+        Self::new(certificates(&certificate)?, private, authorities)
+            .or_fault(Code::NodeUnreachable, || unreadable(&certificate))
     }
 
     /// Those for one tenant's kubelet API.
     pub fn granted(granted: &berth_tenancy::Credentials) -> Result<Self, Fault> {
         let load = || -> Result<Self, Box<dyn std::error::Error>> {
-            let all = |pem: &str| CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<_, _>>();
+            let all = |pem: &str| {
+                CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<_, _>>()
+            };
             let key = PrivateKeyDer::from_pem_slice(granted.serving_key.as_bytes())?;
             Ok(Self::new(all(&granted.serving_certificate)?, key, all(&granted.authority)?)?)
         };
@@ -48,13 +52,20 @@ impl Credentials {
         load().map_err(|error| unusable.caused_by(&*error))
     }
 
-    fn new(chain: Vec<CertificateDer<'static>>, key: PrivateKeyDer<'static>, authorities: Vec<CertificateDer<'static>>) -> Result<Self, rustls::Error> {
+    fn new(
+        chain: Vec<CertificateDer<'static>>,
+        key: PrivateKeyDer<'static>,
+        authorities: Vec<CertificateDer<'static>>,
+    ) -> Result<Self, rustls::Error> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(authorities);
         // A caller with no certificate may still have a token. With no authority, all need one.
-        let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), tls_provider()).allow_unauthenticated().build();
+        let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), tls_provider())
+            .allow_unauthenticated()
+            .build();
         let verifier = verifier.unwrap_or_else(|_| WebPkiClientVerifier::no_client_auth());
-        let config = ServerConfig::builder_with_provider(tls_provider()).with_safe_default_protocol_versions()?;
+        let config = ServerConfig::builder_with_provider(tls_provider())
+            .with_safe_default_protocol_versions()?;
         Ok(Self(config.with_client_cert_verifier(verifier).with_single_cert(chain, key)?.into()))
     }
 

@@ -32,13 +32,17 @@ async fn dial(
     let lodging = tenant.lodging().filter(|_| peer.is(berth_tenancy::CONTROLLER));
     let lodging = lodging.ok_or((StatusCode::FORBIDDEN, "Forbidden".into()))?;
     let dialled = tokio::time::timeout(PATIENCE, network::dial(Some(lodging), address)).await;
-    let mut inner = (dialled.unwrap_or_else(|elapsed| Err(elapsed.into())))
-        .map_err(|error| (StatusCode::BAD_GATEWAY, format!("dial tcp {address} in the VPC: {}", error.kind())))?;
+    let mut inner = (dialled.unwrap_or_else(|elapsed| Err(elapsed.into()))).map_err(|error| {
+        (StatusCode::BAD_GATEWAY, format!("dial tcp {address} in the VPC: {}", error.kind()))
+    })?;
     _ = inner.set_nodelay(true);
     tokio::spawn(async move {
         if let Ok(outer) = hyper::upgrade::on(request).await {
             _ = tokio::io::copy_bidirectional(&mut TokioIo::new(outer), &mut inner).await;
         }
     });
-    Ok((StatusCode::SWITCHING_PROTOCOLS, [(header::CONNECTION, "upgrade"), (header::UPGRADE, "tcp")]))
+    Ok((
+        StatusCode::SWITCHING_PROTOCOLS,
+        [(header::CONNECTION, "upgrade"), (header::UPGRADE, "tcp")],
+    ))
 }

@@ -40,7 +40,7 @@ pub struct Meter(Arc<tokio::sync::Mutex<Rates>>);
 /// Measures the node, and those of `tenant`'s pods that have a running container.
 pub async fn summarize(tenant: &Tenant, detail: Detail) -> Summary {
     let (node, own) = (tenant.node.clone(), tenant.lodging().map(|_| tenant.cgroup()));
-let mut rates = tenant.meter.0.clone().lock_owned().await;
+    let mut rates = tenant.meter.0.clone().lock_owned().await;
     let pods: Vec<_> = (node.pods.of(&tenant.name).iter())
         .map(|(_, entry)| (entry.desired.borrow().clone(), entry.observed.borrow().clone()))
         .filter(|(_, observed)| running(observed).next().is_some())
@@ -50,7 +50,10 @@ let mut rates = tenant.meter.0.clone().lock_owned().await;
             let disk = Filesystem::of(node.folder.path()).filter(|_| detail == Detail::All);
             let mut survey = Survey { node: &node, rates: &mut rates, disk };
             let pods = pods.iter().map(|(desired, observed)| survey.pod(desired, observed));
-            (Summary { pods: pods.collect(), node: survey.node_for(own.as_ref()) }, rates.end_survey())
+            (
+                Summary { pods: pods.collect(), node: survey.node_for(own.as_ref()) },
+                rates.end_survey(),
+            )
         };
         // A rate takes two readings, so whatever is new gets its first one now.
         let (quick, had_rates) = survey(Detail::CpuAndMemory);

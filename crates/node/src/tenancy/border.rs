@@ -55,7 +55,9 @@ fn tell(tenant: &Tenant, Refused { breach, sender, address }: Refused) {
     };
     let what = match breach {
         Breach::ForgedSource => format!("a packet of {sender} that claims to be from {address}"),
-        _ if is_nodes(sender) => format!("the node to dial {address} for a probe, a hook or the API server"),
+        _ if is_nodes(sender) => {
+            format!("the node to dial {address} for a probe, a hook or the API server")
+        }
         _ => format!("a packet from {sender} to {address}"),
     };
     let rule = match breach {

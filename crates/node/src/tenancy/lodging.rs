@@ -61,7 +61,8 @@ impl Lodger {
         terms: Terms,
         departure: Arc<Notify>,
     ) -> Result<Self, Fault> {
-        let premises = Premises { tenant: name.clone(), uid: terms.uid.clone(), id: terms.grant.id };
+        let premises =
+            Premises { tenant: name.clone(), uid: terms.uid.clone(), id: terms.grant.id };
         let (node, made) = (system.node.clone(), premises.clone());
         blocking(move || made.furnish(&node))
             .await
@@ -89,7 +90,10 @@ impl Lodger {
             _ = end.send(outcome);
             departure.notify_one();
         };
-        std::thread::Builder::new().name("tenant".into()).spawn(serve).or_fault(Code::TenantUnavailable, not_begun)?;
+        std::thread::Builder::new()
+            .name("tenant".into())
+            .spawn(serve)
+            .or_fault(Code::TenantUnavailable, not_begun)?;
         Ok(Self { terms, running, ended })
     }
 
@@ -138,7 +142,8 @@ pub fn folder(node: &NodeFolder, tenant: &TenantName) -> PathBuf {
 impl Premises {
     pub fn all(node: &Node) -> Vec<Self> {
         let entries = std::fs::read_dir(node.folder.path().join("tenants")).into_iter().flatten();
-        let records = entries.flatten().filter_map(|entry| Self::load(&entry.path().join(RECORD)).ok()?);
+        let records =
+            entries.flatten().filter_map(|entry| Self::load(&entry.path().join(RECORD)).ok()?);
         let mut all: Vec<_> = records.map(|stored| stored.value).collect();
         all.sort_by(|a, b| a.tenant.cmp(&b.tenant));
         all
@@ -167,7 +172,8 @@ impl Premises {
         std::fs::create_dir_all(&folder)?;
         self.save(&folder.join(RECORD)).map_err(io::Error::other)?;
         resources::Qos::create_cgroups(&resources::pods_cgroup(&node.cgroup, &self.tenant))?;
-        let layout = Layout { namespaces: &NETWORK, ids: None, hostname: "", sysctls: <_>::default() };
+        let layout =
+            Layout { namespaces: &NETWORK, ids: None, hostname: "", sysctls: <_>::default() };
         let pin = self.pin(node);
         if pin.holds(&NETWORK) { Ok(()) } else { pin.create(&layout) }
     }
@@ -194,7 +200,8 @@ impl Premises {
 
     fn erase(&self, node: &Node) -> Result<(), Fault> {
         node.images.store.forget_tenant(&self.tenant.image_owner(&self.uid))?;
-        let folders = [provisioned::folder(&node.folder, &self.tenant), folder(&node.folder, &self.tenant)];
+        let folders =
+            [provisioned::folder(&node.folder, &self.tenant), folder(&node.folder, &self.tenant)];
         (folders.iter().try_for_each(|folder| berth_state::remove_tree(folder)))
             .or_fault(Code::StateUnusable, || "cannot remove its volumes")
     }

@@ -21,8 +21,8 @@ use kube::api::{Patch, PatchParams};
 use serde_json::json;
 use tokio::sync::Notify;
 
-pub use self::lodging::{Lodging, folder};
 use self::lodging::{Lodger, Premises};
+pub use self::lodging::{Lodging, folder};
 use self::roster::Roster;
 pub use self::roster::Terms;
 use crate::key::TenantName;
@@ -38,12 +38,8 @@ pub async fn serve(system: &Tenant, server: Option<Ipv4Addr>) {
     let mut charter = system.source.follow(&DataKey { kind: DataKind::Secret, namespace, name });
     let (nodes, ranges) = (view.nodes.follow(), view.service_ranges.follow());
     let mut network = system.network.watch_vpc();
-    let mut landlord = Landlord {
-        system,
-        lodgers: BTreeMap::new(),
-        gate: None,
-        departure: Default::default(),
-    };
+    let mut landlord =
+        Landlord { system, lodgers: BTreeMap::new(), gate: None, departure: Default::default() };
     // Until `system` answers, what it said last stands.
     let (mut roster, mut failure) = (Roster::recall(&node.folder), None);
     let keep = async {
@@ -63,14 +59,14 @@ pub async fn serve(system: &Tenant, server: Option<Ipv4Addr>) {
             }
             failure = fault;
             tokio::select! {
-                    Ok(()) = charter.changed() => {}
-                    () = nodes.changed() => {}
-                    () = ranges.changed() => {}
-                    // After a repair.
-                    _ = network.changed() => landlord.gate = None,
-                    () = landlord.departure.notified() => {}
-                    () = tokio::time::sleep(RETRY), if failure.is_some() => {}
-}
+                                Ok(()) = charter.changed() => {}
+                                () = nodes.changed() => {}
+                                () = ranges.changed() => {}
+                                // After a repair.
+                                _ = network.changed() => landlord.gate = None,
+                                () = landlord.departure.notified() => {}
+                                () = tokio::time::sleep(RETRY), if failure.is_some() => {}
+            }
         }
     };
     tokio::join!(keep, publish_guests(system));
@@ -90,7 +86,7 @@ impl Landlord<'_> {
     async fn follow(&mut self, roster: &Roster) -> Result<(), Fault> {
         let node = &self.system.node;
         // A tenant that has failed rests until the next round.
-let mut faults = BTreeMap::new();
+        let mut faults = BTreeMap::new();
         for (name, lodger) in std::mem::take(&mut self.lodgers) {
             match roster.terms(&name).filter(|terms| lodger.can_take(terms)) {
                 Some(terms) => self.lodgers.entry(name).or_insert(lodger).take(terms),
@@ -100,7 +96,7 @@ let mut faults = BTreeMap::new();
         for premises in Premises::all(node) {
             if !self.lodgers.contains_key(&premises.tenant) {
                 let fault = premises.settle(self.system, roster).await.err();
-faults.extend(fault.map(|fault| (premises.tenant, fault)));
+                faults.extend(fault.map(|fault| (premises.tenant, fault)));
             }
         }
 
@@ -121,8 +117,8 @@ faults.extend(fault.map(|fault| (premises.tenant, fault)));
         let present = Vec::from_iter(present).join(",");
         node.guests.send_if_modified(|old| old.replace(present) != *old);
         faults.into_iter().next().map_or(Ok(()), |(name, fault)| {
-Err(Fault { summary: format!("for the tenant {name}: {}", fault.summary), ..fault })
-})
+            Err(Fault { summary: format!("for the tenant {name}: {}", fault.summary), ..fault })
+        })
     }
 }
 

@@ -54,7 +54,9 @@ impl Roster {
     /// would erase every tenant's volumes.
     pub fn read(system: &Tenant, secret: &Lookup, server: Option<Ipv4Addr>) -> Option<Self> {
         let (Lookup::Found(secret), view) = (secret, system.source.view()) else { return None };
-        if view.nodes.listing() != Listing::Complete || view.service_ranges.listing() == Listing::Pending {
+        if view.nodes.listing() != Listing::Complete
+            || view.service_ranges.listing() == Listing::Pending
+        {
             return None;
         }
         let charter: Charter = serde_json::from_slice(secret.values.get(Charter::KEY)?)
@@ -64,7 +66,9 @@ impl Roster {
             return Some(Self { charter, nodes: BTreeMap::new(), operators: Vec::new() });
         }
         let services = view.service_ranges.all();
-        let services = services.iter().flat_map(|it| it.spec.iter().flat_map(|spec| spec.cidrs.iter().flatten()));
+        let services = services
+            .iter()
+            .flat_map(|it| it.spec.iter().flat_map(|spec| spec.cidrs.iter().flatten()));
         let mut operators: Vec<IpNet> = services.flat_map(|range| range.parse()).collect();
         operators.extend(server.map(|server| IpNet::V4(server.into())));
         operators.extend(system.network.site.iter().flat_map(|site| &site.pod_ranges));
@@ -121,7 +125,11 @@ impl Roster {
     pub fn gate(&self, address: Ipv4Addr) -> Gate {
         let lodgers = self.charter.tenants.values().filter_map(|standing| {
             let Grant { id, spec, .. } = standing.grant.as_ref()?;
-            Some(Lodger { id: (*id).into(), api_server: standing.server, ranges: spec.ranges().collect() })
+            Some(Lodger {
+                id: (*id).into(),
+                api_server: standing.server,
+                ranges: spec.ranges().collect(),
+            })
         });
         let nodes = self.nodes.values().map(|node| node.address).collect();
         Gate { address, nodes, lodgers: lodgers.collect() }

@@ -52,7 +52,9 @@ fn breach(pod: &Desired) -> Option<Fault> {
         return Some(Rule::HostNamespaces.forbids(format!("spec.{field}")));
     }
     if let Some(volume) = volumes.iter().flatten().find(|volume| volume.host_path.is_some()) {
-        return Some(Rule::HostPath.forbids(format!("the hostPath of the volume {:?}", volume.name)));
+        return Some(
+            Rule::HostPath.forbids(format!("the hostPath of the volume {:?}", volume.name)),
+        );
     }
     if let Some(name) = sysctls::unsafe_one(pod) {
         return Some(Rule::Sysctls.forbids(format!("the sysctl {name:?}")));
@@ -73,10 +75,17 @@ fn breach(pod: &Desired) -> Option<Fault> {
 pub fn in_member(member: &Member) -> Option<Fault> {
     let Container { security_context, volume_mounts, .. } = &member.spec;
     let SecurityContext {
-        privileged, capabilities, proc_mount, seccomp_profile, app_armor_profile, ..
+        privileged,
+        capabilities,
+        proc_mount,
+        seccomp_profile,
+        app_armor_profile,
+        ..
     } = security_context.clone().unwrap_or_default();
-    let forbid = |rule: Rule, field: &str| Some(rule.forbids(format!("{}.{field}", member.field_path())));
-    let mut propagations = volume_mounts.iter().flatten().flat_map(|mount| &mount.mount_propagation);
+    let forbid =
+        |rule: Rule, field: &str| Some(rule.forbids(format!("{}.{field}", member.field_path())));
+    let mut propagations =
+        volume_mounts.iter().flatten().flat_map(|mount| &mount.mount_propagation);
     let mut added = capabilities.into_iter().flat_map(|lists| lists.add).flatten();
     let is_allowed = |name: &str| CAPABILITIES.split(' ').any(|it| it.eq_ignore_ascii_case(name));
 
@@ -95,12 +104,16 @@ pub fn in_member(member: &Member) -> Option<Fault> {
 }
 
 /// A `Localhost` profile was written for the operator's pods, and may allow anything.
-fn loosening(seccomp: &Option<SeccompProfile>, apparmor: &Option<AppArmorProfile>) -> Option<&'static str> {
+fn loosening(
+    seccomp: &Option<SeccompProfile>,
+    apparmor: &Option<AppArmorProfile>,
+) -> Option<&'static str> {
     let kinds = [
         ("seccompProfile", seccomp.as_ref().map(|profile| &profile.type_)),
         ("appArmorProfile", apparmor.as_ref().map(|profile| &profile.type_)),
     ];
-    let mut loose = kinds.into_iter().filter(|(_, kind)| kind.is_some_and(|kind| kind != "RuntimeDefault"));
+    let mut loose =
+        kinds.into_iter().filter(|(_, kind)| kind.is_some_and(|kind| kind != "RuntimeDefault"));
     loose.next().map(|(field, _)| field)
 }
 
@@ -123,7 +136,9 @@ mod tests {
         assert!(first.unsupported.is_none() && !first.is_critical());
 
         let as_vm = json!({"kubernetes.io/target-runtime": "virtlet.cloud"});
-        for (annotations, spec) in [(as_vm, json!({})), (json!({}), json!({"runtimeClassName": "vm"}))] {
+        for (annotations, spec) in
+            [(as_vm, json!({})), (json!({}), json!({"runtimeClassName": "vm"}))]
+        {
             let next = first.updated(pod(annotations, spec));
             assert_eq!((next.is_vm(), next.spec().host_users), (false, Some(false)));
         }

@@ -22,8 +22,8 @@ pub struct View {
     pub policies: Table<NetworkPolicy>,
     pub namespaces: Table<Namespace>,
     pub pods: Table<Pod>,
-/// Those that pods have in a tenant's subnets, among others.
-pub addresses: Table<IPAddress>,
+    /// Those that pods have in a tenant's subnets, among others.
+    pub addresses: Table<IPAddress>,
     /// Whether a pod's `/etc/hosts` names the other pods of its namespace.
     pub names_pods: bool,
 }

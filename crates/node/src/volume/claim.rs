@@ -12,8 +12,8 @@ use berth_fault::{Code, Fault, OrFault};
 use berth_manifest::placement::selects;
 use berth_tenancy::Rule;
 use k8s_openapi::api::core::v1::{
-    HostPathVolumeSource, LocalVolumeSource, Node, PersistentVolume, PersistentVolumeClaim, PersistentVolumeSpec,
-    Volume,
+    HostPathVolumeSource, LocalVolumeSource, Node, PersistentVolume, PersistentVolumeClaim,
+    PersistentVolumeSpec, Volume,
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use kube::ResourceExt;
@@ -60,9 +60,10 @@ impl<'a> Claim<'a> {
         let is_own = |local: &LocalVolumeSource| provisioned::is_of(&self.pod.tenant, &local.path);
         self.check_affinity(&name, &spec).await?;
         if self.pod.desired.is_confined && !spec.local.as_ref().is_some_and(is_own) {
-            return Err(Rule::HostPath.forbids(format!("the path of the PersistentVolume {name:?}")));
+            return Err(
+                Rule::HostPath.forbids(format!("the path of the PersistentVolume {name:?}"))
+            );
         }
-        
 
         let (pod, link) = (self.pod.clone(), self.link);
         blocking(move || {

@@ -65,7 +65,7 @@ impl Volumes {
 /// Makes the volumes that are missing, and brings the others' files up to date.
 pub async fn write(pod: PodContext, mut volumes: Volumes) -> Result<Volumes, Fault> {
     pod.check_rules(None)?;
-let mut first_fault = None;
+    let mut first_fault = None;
     for volume in pod.desired.spec().volumes.iter().flatten() {
         // As with the kubelet, a volume that nothing mounts cannot hold the pod.
         if volume.image.is_some()

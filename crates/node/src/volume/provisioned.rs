@@ -35,7 +35,8 @@ pub fn folder(node: &NodeFolder, tenant: &TenantName) -> PathBuf {
 /// Whether `path` is one that [`routes`] could have given `tenant`, letter for letter.
 pub fn is_of(tenant: &Tenant, path: &str) -> bool {
     let own = folder(&tenant.node.folder, &tenant.name);
-    path.rsplit_once('/').is_some_and(|(above, name)| own.as_os_str() == above && is_plain_name(name))
+    path.rsplit_once('/')
+        .is_some_and(|(above, name)| own.as_os_str() == above && is_plain_name(name))
 }
 
 async fn create(

@@ -31,7 +31,8 @@ impl Cgroup {
     /// All of berth's cgroups have the same period.
     fn has_tighter_ancestor(&self, quota: &str) -> bool {
         let quotas = self.folder("cpu").into_iter().flat_map(|own| own.ancestors().skip(1));
-        let mut quotas = quotas.filter_map(|folder| read(&folder.join(V1_QUOTA)).ok()?.trim().parse().ok());
+        let mut quotas =
+            quotas.filter_map(|folder| read(&folder.join(V1_QUOTA)).ok()?.trim().parse().ok());
         quotas.any(|theirs: u64| quota.parse().is_ok_and(|ours: u64| theirs < ours))
     }
 }

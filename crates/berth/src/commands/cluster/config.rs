@@ -11,8 +11,10 @@ use serde_json::Value;
 use super::options::{self, Downloads, NodeFlags, Options};
 
 const NODE_KEYS: [&str; 3] = ["labels", "taints", "volumes"];
-const CLUSTER_KEYS: [&str; 15] = [
+const CLUSTER_KEYS: [&str; 17] = [
     "nodes",
+    "pools",
+    "tenants",
     "ports",
     "network",
     "noServices",
@@ -54,7 +56,8 @@ fn cluster(top: &Field, count_flag: Option<u8>) -> Options {
         let unscoped = |_| Err("this is for one node already: remove the @".into());
         each_node.push(node_flags(&node, &unscoped).of(None));
     }
-    let exists = |node| match count_flag.or(count).unwrap_or(1) {
+    let pools = top.get("pools").parse(options::pool_count);
+    let exists = |node| match count_flag.or(count).or(pools).unwrap_or(1) {
         count if node < count => Ok(()),
         count => Err(options::no_such_node(node, count)),
     };
@@ -65,6 +68,8 @@ fn cluster(top: &Field, count_flag: Option<u8>) -> Options {
     let path = |key| top.get(key).parse(|text| Ok(top.file.folder.join(text)));
     Options {
         nodes: count,
+        pools,
+        tenants: top.get("tenants").list(crate::tenants::name),
         ports: top.get("ports").list(FromStr::from_str),
         node: node_flags(top, &exists),
         each_node,

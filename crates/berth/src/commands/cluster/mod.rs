@@ -4,6 +4,7 @@ mod config;
 mod options;
 mod phases;
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::io::Write;
 use std::os::unix::process::CommandExt;
@@ -12,11 +13,14 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::Context as _;
-use berth_cluster::{Cache, Cluster, ClusterName, CreateOptions, STOP_GRACE};
+use berth_cluster::{Cache, Cluster, ClusterName, CreateOptions, Progress, STOP_GRACE};
 use berth_fault::{Code, Fault};
+use berth_manifest::Label;
 use berth_node::NodeFolder;
+use berth_tenancy::{SYSTEM, Spec};
+use kube::ResourceExt;
 
-use crate::Context;
+use crate::{Context, remote, tenants};
 pub use options::duration;
 use options::{Downloads, NodeFlags, Options};
 use phases::{interrupt, showing};
@@ -35,7 +39,12 @@ pub enum Command {
     /// List the clusters
     List,
     /// Print a cluster's kubeconfig
-    Kubeconfig { name: ClusterName },
+    Kubeconfig {
+        name: ClusterName,
+        /// That of this tenant
+        #[arg(long, value_name = "NAME", default_value = SYSTEM, value_parser = tenants::name)]
+        tenant: String,
+    },
     /// Run a command as a node's host
     Exec {
         name: ClusterName,
@@ -60,6 +69,9 @@ pub enum Command {
     /// Add a node to a running cluster
     AddNode {
         name: ClusterName,
+        /// Its pool [default: pool-0, if the cluster has pools]
+        #[arg(long, value_name = "NAME", value_parser = options::pool)]
+        pool: Option<Label>,
         #[command(flatten)]
         node: NodeFlags,
         #[command(flatten)]
@@ -130,14 +142,16 @@ pub fn run(command: Command, context: &Context) -> anyhow::Result<ExitCode> {
                 release_leases: &release_leases,
             };
             showing(async |show| cluster.create(create, show, interrupt(options.timeout)).await)?;
+            let left = options.timeout.map(|timeout| timeout.saturating_sub(began.elapsed()));
+            start_tenants(&cluster, &options.tenants, left)?;
             announce(&cluster, began, options.merge_kubeconfig)?;
             if options.network == Some(berth_network::NetworkKind::Cni) {
                 println!("\nIts nodes stay NotReady until you install a pod network.");
             }
         }
         Command::List => list(context)?,
-        Command::Kubeconfig { name } => {
-            let path = cluster(&name)?.kubeconfig()?;
+        Command::Kubeconfig { name, tenant } => {
+            let path = cluster(&name)?.tenant_kubeconfig(&tenant)?;
             let text =
                 std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()));
             std::io::stdout().write_all(&text?)?;
@@ -154,12 +168,20 @@ pub fn run(command: Command, context: &Context) -> anyhow::Result<ExitCode> {
             let (cluster, began) = (cluster(&name)?, Instant::now());
             let supervisor = supervisor(&name, context)?;
             match showing(async |show| cluster.start(supervisor, show, interrupt(timeout)).await)? {
-                true => announce(&cluster, began, false)?,
+                true => {
+                    // One tenant's trouble is no reason to call the cluster's start a failure.
+                    let left = timeout.map(|timeout| timeout.saturating_sub(began.elapsed()));
+                    if let Err(error) = start_tenants(&cluster, &[], left) {
+                        eprintln!("warning: {error}");
+                    }
+                    announce(&cluster, began, false)?;
+                }
                 false => println!("Cluster {name} is already running"),
             }
         }
-        Command::AddNode { name, node, limit: Limit { timeout } } => {
-            let (cluster, node) = (cluster(&name)?, node.for_new_node()?);
+        Command::AddNode { name, pool, node, limit: Limit { timeout } } => {
+            let (cluster, mut node) = (cluster(&name)?, node.for_new_node()?);
+            node.labels.extend(pool);
             let node = showing(async |show| cluster.add_node(node, show, interrupt(timeout)).await);
             println!("Added node {}", node?);
         }
@@ -201,16 +223,57 @@ fn supervisor(name: &ClusterName, context: &Context) -> std::io::Result<std::pro
     Ok(supervisor)
 }
 
+/// Creates the tenants `new`, and waits for every tenant.
+fn start_tenants(
+    cluster: &Cluster,
+    new: &[String],
+    timeout: Option<Duration>,
+) -> anyhow::Result<()> {
+    showing(async |show| {
+        let start = async {
+            let system = remote::config(Some(&cluster.kubeconfig()?)).await?.try_into()?;
+            for name in new.iter().filter(|name| *name != SYSTEM).collect::<BTreeSet<_>>() {
+                super::tenant::create(&system, name, &Spec::default(), None).await?;
+            }
+            for name in tenants::list(&system)
+                .await?
+                .iter()
+                .map(ResourceExt::name_any)
+                .filter(|name| name != SYSTEM)
+            {
+                show(Progress::Phase(format!("Starting the tenant {name}")));
+                tenants::await_ready(&system, &name).await?;
+            }
+            Ok(())
+        };
+        tokio::select! {
+            started = start => started,
+            why = interrupt(timeout) => {
+                let fault = Fault::new(Code::TenantUnavailable, format!("{why} while waiting for the tenants"));
+                Err(fault.fix(format!("the cluster runs on; see: berth tenant list --cluster {}", cluster.name())).into())
+            }
+        }
+    })
+}
+
 /// Ends with the next command to type.
 fn announce(cluster: &Cluster, began: Instant, merged: bool) -> Result<(), Fault> {
     let (name, seconds) = (cluster.name(), began.elapsed().as_secs_f32());
-    let kubectl = cluster.kubectl().as_deref().map_or_else(|| "kubectl".into(), quote);
     println!("Cluster {name} is ready after {seconds:.1} s. Try:\n");
     match merged {
-        true => println!("  {kubectl} --context berth-{name} get nodes"),
-        false => println!("  {kubectl} --kubeconfig {} get nodes", quote(&cluster.kubeconfig()?)),
+        true => println!("  {} --context berth-{name} get nodes", kubectl(cluster)),
+        false => println!("  {}", first_command(cluster, SYSTEM)?),
     }
     Ok(())
+}
+
+pub fn first_command(cluster: &Cluster, tenant: &str) -> Result<String, Fault> {
+    let kubeconfig = quote(&cluster.tenant_kubeconfig(tenant)?);
+    Ok(format!("{} --kubeconfig {kubeconfig} get nodes", kubectl(cluster)))
+}
+
+fn kubectl(cluster: &Cluster) -> String {
+    cluster.kubectl().as_deref().map_or_else(|| "kubectl".into(), quote)
 }
 
 fn list(context: &Context) -> anyhow::Result<()> {

@@ -15,9 +15,15 @@ use crate::{Context, Usage};
 /// What the command line says, or a config file.
 #[derive(Debug, Default, clap::Args)]
 pub struct Options {
-    /// How many nodes [default: 1]
+    /// How many nodes [default: 1, or one for each pool]
     #[arg(long, value_name = "N", value_parser = node_count)]
     pub nodes: Option<u8>,
+    /// Divide the nodes evenly into this many pools: pool-0, pool-1, ...
+    #[arg(long, value_name = "N", value_parser = pool_count)]
+    pub pools: Option<u8>,
+    /// Tenants to create, each with a control plane, a VPC and all the pools
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = crate::tenants::name)]
+    pub tenants: Vec<String>,
     /// Forward a port of the host to a NodePort, LoadBalancer or host port [address: 127.0.0.1]
     #[arg(long = "port", short, value_name = "[ADDRESS:]HOST:NODE[/udp]")]
     pub ports: Vec<Port>,
@@ -101,6 +107,8 @@ impl Options {
         }
         Self {
             nodes: self.nodes.or(file.nodes),
+            pools: self.pools.or(file.pools),
+            tenants: either(self.tenants, file.tenants),
             ports: either(self.ports, file.ports),
             inherited: NodeFlags {
                 volumes: unless(&self.node.volumes, file.node.volumes),
@@ -128,7 +136,10 @@ impl Options {
     }
 
     pub fn settings(&self) -> Result<Settings, Usage> {
-        let count = self.nodes.unwrap_or(1);
+        let count = self.nodes.or(self.pools).unwrap_or(1);
+        if let Some(pools) = self.pools.filter(|&pools| pools > count) {
+            return Err(Usage(format!("{pools} pools need {pools} nodes or more, not {count}")));
+        }
         if let Some(absent) = self.node.named_nodes().find(|&node| node >= count) {
             return Err(Usage(no_such_node(absent, count)));
         }
@@ -140,7 +151,11 @@ impl Options {
         }
         let node = |index: Option<u8>| {
             let own = index.and_then(|index| self.each_node.get(usize::from(index)));
-            (NodeSettings::default().with(self.inherited.of(index)))
+            let place = |pools| u16::from(index.unwrap_or(0)) * u16::from(pools) / u16::from(count);
+            let labels =
+                self.pools.iter().flat_map(|&pools| pool(&format!("pool-{}", place(pools))));
+            (NodeSettings { labels: labels.collect(), ..NodeSettings::default() })
+                .with(self.inherited.of(index))
                 .with(own.cloned().unwrap_or_default())
                 .with(self.node.of(index))
         };
@@ -205,6 +220,15 @@ pub fn no_such_node(node: u8, count: u8) -> String {
 pub fn node_count(text: &str) -> Result<u8, String> {
     let count = text.parse().ok().filter(|count| (1..=MOST_NODES).contains(count));
     count.ok_or_else(|| format!("a cluster has from 1 to {MOST_NODES} nodes, not {}", quoted(text)))
+}
+
+pub fn pool_count(text: &str) -> Result<u8, String> {
+    node_count(text)
+        .map_err(|_| format!("a cluster has from 1 to {MOST_NODES} pools, not {}", quoted(text)))
+}
+
+pub fn pool(name: &str) -> Result<Label, String> {
+    Label::new(berth_tenancy::POOL_LABEL, name)
 }
 
 /// A relative path on the host starts at `base`.

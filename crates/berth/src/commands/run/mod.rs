@@ -139,7 +139,7 @@ async fn fetch_images(pods: &[Pod], context: &Context) -> anyhow::Result<()> {
                 let registries = Registries::load(&context.registries_file())?;
                 eprintln!("Pulling {reference}");
                 let progress = Some(progress::pull_bars());
-                let options = PullOptions { keychain, registries, disks, progress };
+                let options = PullOptions { keychain, registries, disks, guest: None, progress };
                 store.pull(tenant.as_str(), &reference, &options).await?;
             }
         }

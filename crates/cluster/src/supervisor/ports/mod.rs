@@ -8,6 +8,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use berth_fault::{Code, Fault, OrFault};
 use berth_network::Namespace;
 use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::routes::Routes;
 use crate::sockets::Socket;
@@ -39,16 +40,17 @@ impl Destination {
     }
 }
 
-/// Relays what arrives at `socket`, for as long as the runtime runs.
-pub fn forward(socket: Socket, to: Destination) -> Result<(), Fault> {
+/// Relays what arrives at `socket`, until the result is dropped.
+pub fn forward(socket: Socket, to: Destination) -> Result<AbortOnDropHandle<()>, Fault> {
     let port = to.port;
     match socket {
         Socket::Tcp(listener) => (listener.set_nonblocking(true))
             .and_then(|()| tokio::net::TcpListener::from_std(listener))
-            .map(|listener| drop(tokio::spawn(tcp::serve(listener, to)))),
+            .map(|listener| tokio::spawn(tcp::serve(listener, to))),
         Socket::Udp(socket) => (socket.set_nonblocking(true))
             .and_then(|()| tokio::net::UdpSocket::from_std(socket))
-            .map(|socket| drop(tokio::spawn(udp::serve(socket, to)))),
+            .map(|socket| tokio::spawn(udp::serve(socket, to))),
     }
+    .map(AbortOnDropHandle::new)
     .or_fault(Code::ClusterStartFailed, || format!("cannot forward to port {port}"))
 }

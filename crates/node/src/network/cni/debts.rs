@@ -80,7 +80,8 @@ pub fn recover(tenant: &Arc<Tenant>, cni: &Cni) {
     for attachment in Attachment::all_in(&cni.records) {
         let is_pinned = berth_runtime::is_mount(&attachment.namespace());
         let user = (tenant.node.pods.recovered().values())
-            .filter(|pod| pod.key.tenant == tenant.name).find(|pod| pod.key.uid == attachment.pod.uid && pod.sandbox == Sandbox::Ready)
+            .filter(|pod| pod.key.tenant == tenant.name)
+            .find(|pod| pod.key.uid == attachment.pod.uid && pod.sandbox == Sandbox::Ready)
             .map(|pod| PodFolder::of(&tenant.node.folder, &pod.key).namespaces());
         let own = user.map(|sandbox| sandbox.path(berth_runtime::Namespace::Network));
         if is_pinned && own.is_some_and(|own| is_same_file(&own, &attachment.namespace())) {

@@ -20,7 +20,8 @@ const GAP_SEARCH: Duration = Duration::from_millis(130);
 /// Checks one pod at a time: first those of an earlier daemon, and then all, every few minutes.
 pub async fn check(tenant: &Tenant, cni: &Cni) {
     let mut workers = tenant.node.pods.watch();
-    let adopted = workers.wait_for(|_| !tenant.node.pods.recovered().keys().any(|pod| pod.tenant == tenant.name));
+    let adopted = workers
+        .wait_for(|_| !tenant.node.pods.recovered().keys().any(|pod| pod.tenant == tenant.name));
     drop(timeout(CHECK_PERIOD, adopted).await);
     loop {
         let attached = cni.live.borrow().clone();

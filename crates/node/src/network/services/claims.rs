@@ -21,16 +21,20 @@ pub enum Rank {
     IdleClusterIp,
     NodePort,
     HostPort,
-    LoadBalancer, ExternalIp,
-/// A port that leads to another tenant's router.
-Lent, }
+    LoadBalancer,
+    ExternalIp,
+    /// A port that leads to another tenant's router.
+    Lent,
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Owner {
     Service(Name),
-    Pod(PodKey), Dns,
-/// In `system`, all the other tenants. In any other, its way to its API server.
-Tenancy, }
+    Pod(PodKey),
+    Dns,
+    /// In `system`, all the other tenants. In any other, its way to its API server.
+    Tenancy,
+}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Claim {
@@ -113,7 +117,7 @@ impl fmt::Display for Owner {
             Self::Service(name) => write!(f, "the Service {name}"),
             Self::Pod(pod) => write!(f, "the pod {}/{}", pod.namespace, pod.name),
             Self::Dns => f.write_str("the node's DNS server"),
-Self::Tenancy => f.write_str("the node"),
+            Self::Tenancy => f.write_str("the node"),
         }
     }
 }

@@ -45,7 +45,8 @@ pub fn is_bound(wanted: Frontend) -> bool {
         Protocol::Sctp => return false,
     };
     let socket = rustix::net::socket_with(AddressFamily::INET, kind, SocketFlags::CLOEXEC, None);
-    let address = SocketAddr::new(wanted.address.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), wanted.port);
+    let address =
+        SocketAddr::new(wanted.address.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), wanted.port);
     socket.is_ok_and(|socket| rustix::net::bind(socket, &address) == Err(Errno::ADDRINUSE))
 }
 

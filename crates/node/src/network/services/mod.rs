@@ -39,8 +39,8 @@ const PATIENCE: Duration = Duration::from_secs(10);
 pub struct Services {
     barrier: Barrier,
     holdings: watch::Sender<Holdings>,
-/// The node's ports that the tenant wants and cannot have.
-refused_ports: watch::Sender<BTreeMap<Port, Fault>>,
+    /// The node's ports that the tenant wants and cannot have.
+    refused_ports: watch::Sender<BTreeMap<Port, Fault>>,
 }
 
 impl Services {
@@ -66,7 +66,9 @@ impl Services {
             let wanted = Holding { ports: ports.clone(), address: pod.address };
             wanted.check(&pod.key, &self.holdings.borrow())?;
             // Another tenant's pod is checked as it takes the port, and is not told who has it.
-if pod.tenant.name.is_system() { crate::blocking(move || HostPort::check_listeners(&wanted.ports)).await?; }
+            if pod.tenant.name.is_system() {
+                crate::blocking(move || HostPort::check_listeners(&wanted.ports)).await?;
+            }
         }
         self.hold(&pod.key, ports.clone(), pod.address)?;
         // These may be what brings the API server or the network up.
@@ -96,7 +98,9 @@ if pod.tenant.name.is_system() { crate::blocking(move || HostPort::check_listene
             let address = Some(address).filter(|_| !cni.forwards_ports_of(&pod.key));
             return self.admit(&PodContext { address, ..pod.clone() }).await;
         }
-        if pod.tenant.name.is_system() && HostPort::all_of(&pod.desired).iter().any(HostPort::is_on_loopback) {
+        if pod.tenant.name.is_system()
+            && HostPort::all_of(&pod.desired).iter().any(HostPort::is_on_loopback)
+        {
             pod.tenant.network.vpc()?.route_loopback(address).await?;
         }
         Ok(())

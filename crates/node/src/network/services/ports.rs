@@ -54,33 +54,48 @@ impl Ports {
 
     pub fn give_system(&self, wanted: BTreeSet<Port>) {
         self.edit(|ledger| {
-            ledger.tenants.values_mut().for_each(|(_, held)| held.retain(|port| !wanted.contains(port)));
+            ledger
+                .tenants
+                .values_mut()
+                .for_each(|(_, held)| held.retain(|port| !wanted.contains(port)));
             ledger.system = wanted;
         });
     }
 
     /// Gives `tenant` all that it may have of `wanted`, and nothing else. Says why not the rest.
-    pub fn take(&self, tenant: &TenantName, terms: &Terms, wanted: &BTreeSet<Port>) -> BTreeMap<Port, Fault> {
+    pub fn take(
+        &self,
+        tenant: &TenantName,
+        terms: &Terms,
+        wanted: &BTreeSet<Port>,
+    ) -> BTreeMap<Port, Fault> {
         let held = self.ledger.borrow().tenants.get(tenant).cloned().map(|(_, held)| held);
         let is_new = |port: &Port| held.as_ref().is_none_or(|held| !held.contains(port));
         let mut refused = BTreeMap::new();
         for port in wanted {
-            let why = ungranted(terms, *port).or_else(|| (is_new(port) && is_the_hosts(*port)).then(|| "the node itself uses it".into()));
+            let why = ungranted(terms, *port).or_else(|| {
+                (is_new(port) && is_the_hosts(*port)).then(|| "the node itself uses it".into())
+            });
             refused.extend(why.map(|why| (*port, why)));
         }
         self.edit(|ledger| {
             ledger.tenants.remove(tenant);
             let is_taken = |port: &&Port| {
-                ledger.system.contains(port) || ledger.tenants.values().any(|(_, held)| held.contains(port))
+                ledger.system.contains(port)
+                    || ledger.tenants.values().any(|(_, held)| held.contains(port))
             };
-            refused.extend(wanted.iter().filter(is_taken).map(|&port| (port, "another tenant has it".into())));
-            let held: BTreeSet<_> = wanted.iter().filter(|port| !refused.contains_key(port)).copied().collect();
+            refused.extend(
+                wanted.iter().filter(is_taken).map(|&port| (port, "another tenant has it".into())),
+            );
+            let held: BTreeSet<_> =
+                wanted.iter().filter(|port| !refused.contains_key(port)).copied().collect();
             if !held.is_empty() {
                 ledger.tenants.insert(tenant.clone(), (terms.grant.id, held));
             }
         });
         let explain = |((protocol, number), why): (Port, String)| {
-            let fault = Rule::NodePorts.forbids(format!("the port {number}/{protocol} of this node"));
+            let fault =
+                Rule::NodePorts.forbids(format!("the port {number}/{protocol} of this node"));
             ((protocol, number), Fault { evidence: vec![why], ..fault })
         };
         refused.into_iter().map(explain).collect()
@@ -95,7 +110,9 @@ impl Ports {
         self.ledger.send_if_modified(|ledger| {
             let old = ledger.clone();
             change(ledger);
-            if old.tenants != ledger.tenants && let Err(error) = ledger.save(&self.record) {
+            if old.tenants != ledger.tenants
+                && let Err(error) = ledger.save(&self.record)
+            {
                 tracing::warn!("{}", berth_fault::chain(&error));
             }
             old != *ledger
@@ -106,7 +123,8 @@ impl Ports {
 fn ungranted(terms: &Terms, (_, number): Port) -> Option<String> {
     let granted = terms.grant.spec.granted_ports();
     let shown = || Vec::from_iter(granted.iter().map(ToString::to_string)).join(", ");
-    (!granted.iter().any(|range| range.contains(number))).then(|| format!("the tenant is granted {}", shown()))
+    (!granted.iter().any(|range| range.contains(number)))
+        .then(|| format!("the tenant is granted {}", shown()))
 }
 
 fn is_the_hosts(port @ (protocol, number): Port) -> bool {

@@ -20,12 +20,12 @@ use tokio::sync::watch;
 use super::claims::{Claim, Claims, Owner, Rank};
 use super::health::HealthServers;
 use super::host_ports::{Holding, Holdings};
-use super::{RETRY, frontends, is_listed, tenancy};
 use super::ports::Port;
+use super::{RETRY, frontends, is_listed, tenancy};
 use crate::key::TenantName;
-use crate::tenancy::Lodging;
 use crate::network::dns::Redirect;
 use crate::source::Event;
+use crate::tenancy::Lodging;
 use crate::tenant::Tenant;
 use crate::view::{Follower, Listing, Name};
 
@@ -35,7 +35,8 @@ pub async fn serve(tenant: &Tenant) {
     let (barrier, mut holdings) =
         (&network.services.barrier, network.services.holdings.subscribe());
     let (mut task, mut leases) = (Task::new(tenant), network.watch_leases());
-    let (mut ledger, mut terms) = (tenant.node.ports.watch(), tenant.lodging().map(Lodging::watch_terms));
+    let (mut ledger, mut terms) =
+        (tenant.node.ports.watch(), tenant.lodging().map(Lodging::watch_terms));
     ledger.mark_changed();
     if let Some(lodging) = tenant.lodging() {
         task.claims.set(&Owner::Tenancy, tenancy::api_server(&lodging.terms()));
@@ -54,7 +55,9 @@ pub async fn serve(tenant: &Tenant) {
             _ = vpc.changed() => vpc.mark_changed(),
         }
         let lists_pods = network.has_scattered_pods();
-if vpc.borrow_and_update().has_changed() | (std::mem::replace(&mut task.lists_pods, lists_pods) != lists_pods) {
+        if vpc.borrow_and_update().has_changed()
+            | (std::mem::replace(&mut task.lists_pods, lists_pods) != lists_pods)
+        {
             task.proxy = None;
         }
         if !is_listed(view) {
@@ -66,7 +69,7 @@ if vpc.borrow_and_update().has_changed() | (std::mem::replace(&mut task.lists_po
                 task.take_services(&vpc);
                 task.take_holdings(&holdings.borrow_and_update());
                 task.take_redirect(*redirect.borrow_and_update());
-task.share_ports();
+                task.share_ports();
                 task.write(&vpc).await
             }
             Err(fault) => Err(fault),
@@ -85,12 +88,12 @@ struct Task<'a> {
     redirect: Option<Redirect>,
     claims: Claims,
     /// Whether the proxy is told of each pod, since they are in no one range.
-lists_pods: bool,
-/// Those that it has been told of.
+    lists_pods: bool,
+    /// Those that it has been told of.
     pods: BTreeSet<Ipv4Addr>,
     health: HealthServers,
-/// In `system`, the ports that lead to other tenants.
-lent: BTreeMap<TenantName, (TenantId, BTreeSet<Port>)>,
+    /// In `system`, the ports that lead to other tenants.
+    lent: BTreeMap<TenantName, (TenantId, BTreeSet<Port>)>,
     /// `None` when the table is to be written afresh.
     proxy: Option<Proxy>,
     failure: Option<Fault>,
@@ -108,8 +111,8 @@ impl<'a> Task<'a> {
             redirect: None,
             claims: Claims::default(),
             pods: BTreeSet::new(),
-lists_pods: false,
-lent: BTreeMap::new(),
+            lists_pods: false,
+            lent: BTreeMap::new(),
             health: HealthServers::default(),
             proxy: None,
             failure: None,
@@ -196,8 +199,12 @@ lent: BTreeMap::new(),
     /// Tells the node which of its ports this tenant wants.
     fn share_ports(&mut self) {
         let Tenant { node, name, network, source, .. } = self.tenant;
-        let checks = self.health.ports().map(|(name, port)| ((Protocol::Tcp, port), Owner::Service(name.clone())));
-        let claimed = self.claims.node_ports(node.address.into()).map(|(port, owner)| (port, owner.clone()));
+        let checks = self
+            .health
+            .ports()
+            .map(|(name, port)| ((Protocol::Tcp, port), Owner::Service(name.clone())));
+        let claimed =
+            self.claims.node_ports(node.address.into()).map(|(port, owner)| (port, owner.clone()));
         let owners: BTreeMap<Port, Owner> = checks.chain(claimed).collect();
         let wanted = owners.keys().copied().collect();
         let Some(lodging) = self.tenant.lodging() else {
@@ -247,15 +254,16 @@ lent: BTreeMap::new(),
 
     async fn apply(&mut self, vpc: &Vpc) -> Result<(), Fault> {
         let network = &self.tenant.network;
-        let leases =
-            self.lists_pods.then(|| network.leases.borrow().values().copied().collect());
+        let leases = self.lists_pods.then(|| network.leases.borrow().values().copied().collect());
         let old_pods = std::mem::replace(&mut self.pods, leases.unwrap_or_default());
         let is_current = self.proxy.is_some() && self.failure.is_none() && old_pods == self.pods;
         let proxy = match &mut self.proxy {
             Some(proxy) => proxy,
             none => {
                 self.claims.touch_all();
-                none.insert(match self.lists_pods { true => Proxy::for_listed_pods(vpc.namespace(), &network.tag)?, false => Proxy::new(vpc.namespace(), &network.tag, vpc.pod_range())?,
+                none.insert(match self.lists_pods {
+                    true => Proxy::for_listed_pods(vpc.namespace(), &network.tag)?,
+                    false => Proxy::new(vpc.namespace(), &network.tag, vpc.pod_range())?,
                 })
             }
         };

@@ -27,15 +27,18 @@ pub fn adapt(claims: &mut [Claim], owner: &Owner, node: IpAddr, terms: &Terms) -
             *route = Route::to([API_SERVER.into()]);
         }
     }
-    let fault = Rule::OutsideVpc.forbids(format!("{owner} to take {} from anyone outside", unheard?));
-    let evidence = vec!["an external IP that is no node's is served only to the tenant's own pods".into()];
+    let fault =
+        Rule::OutsideVpc.forbids(format!("{owner} to take {} from anyone outside", unheard?));
+    let evidence =
+        vec!["an external IP that is no node's is served only to the tenant's own pods".into()];
     Some(Fault { evidence, ..fault }.fix("use a NodePort or a LoadBalancer"))
 }
 
 /// So that the address in the EndpointSlice `kubernetes` works too.
 pub fn api_server(terms: &Terms) -> Vec<Claim> {
     let server = SocketAddr::from(terms.server);
-    let frontend = Frontend { address: Some(server.ip()), protocol: Protocol::Tcp, port: server.port() };
+    let frontend =
+        Frontend { address: Some(server.ip()), protocol: Protocol::Tcp, port: server.port() };
     vec![Claim { frontend, rank: Rank::ClusterIp, route: Route::to([API_SERVER.into()]) }]
 }
 

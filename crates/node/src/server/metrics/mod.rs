@@ -102,8 +102,10 @@ async fn own(State(tenant): State<Arc<Tenant>>) -> Page {
     page.sample(&Labels::new(&[("container_state", "exited")]), exited);
 
     // The rest would tell of other tenants.
-if tenant.lodging().is_some() { return page; }
-let counts = node.counters.counts().clone();
+    if tenant.lodging().is_some() {
+        return page;
+    }
+    let counts = node.counters.counts().clone();
     page.counter(
         "kubelet_started_containers_total",
         "Containers started.",

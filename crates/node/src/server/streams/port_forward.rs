@@ -136,7 +136,7 @@ async fn dial(pod: &Target, port: u16) -> io::Result<TcpStream> {
     let guest = pod.entry.observed.borrow().address.filter(|_| pod.entry.desired.borrow().is_vm());
     if let Some(address) = guest {
         let dial = crate::network::dial(pod.lodging.as_ref(), SocketAddrV4::new(address, port));
-let socket = tokio::time::timeout(STREAM_CREATION, dial).await??;
+        let socket = tokio::time::timeout(STREAM_CREATION, dial).await??;
         return socket.set_nodelay(true).map(|()| socket);
     }
     let sockets = || (TcpSocket::new_v4(), TcpSocket::new_v6());

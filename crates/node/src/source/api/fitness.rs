@@ -26,8 +26,12 @@ impl Fitness {
     pub fn of(tenant: &Tenant) -> Self {
         let network = || Some((Subject::Network, tenant.network.vpc().err()?));
         // A tenant's VPC needs none of the plugins of `system`.
-let ailment = tenant.node.ailments.first().filter(|(subject, _)| *subject == Subject::Host || tenant.name.is_system());
-let Some((subject, fault)) = ailment.or_else(network) else {
+        let ailment = tenant
+            .node
+            .ailments
+            .first()
+            .filter(|(subject, _)| *subject == Subject::Host || tenant.name.is_system());
+        let Some((subject, fault)) = ailment.or_else(network) else {
             return Self::Fit;
         };
         let works = |pod: &Observed| {

@@ -27,7 +27,8 @@ pub async fn serve_guest(
     uplink: Uplink,
 ) -> Result<Infallible, Fault> {
     let terms = lodging.terms();
-    let (port, credentials) = (terms.grant.id.kubelet_port(), Credentials::granted(&terms.grant.credentials)?);
+    let (port, credentials) =
+        (terms.grant.id.kubelet_port(), Credentials::granted(&terms.grant.credentials)?);
     let listener = server::listen(node.address, port).await?;
     border::open(&lodging).await?;
 
@@ -53,7 +54,8 @@ fn config(Terms { server, grant, .. }: &Terms) -> Result<kube::Config, Fault> {
     let mut config = kube::Config::new(url.parse().expect("an address makes a URL"));
     let authorities = CertificateDer::pem_slice_iter(credentials.authority.as_bytes());
     let authorities: Result<_, _> = authorities.map(|read| read.map(|der| der.to_vec())).collect();
-    config.root_cert = Some(authorities.or_fault(Code::TenantUnavailable, || "cannot read its authority")?);
+    config.root_cert =
+        Some(authorities.or_fault(Code::TenantUnavailable, || "cannot read its authority")?);
     config.tls_server_name.clone_from(&credentials.server_name);
     let user = &mut config.auth_info;
     user.client_certificate_data = Some(BASE64_STANDARD.encode(&credentials.client_certificate));
@@ -68,7 +70,8 @@ async fn hold_to_quota(tenant: &Tenant, lodging: &Lodging) {
         // A quota below what the pods now use can be set once some have gone.
         let outcome = share::enforce_quota(tenant);
         if let (Err(error), false) = (&outcome, has_failed) {
-            let fault = Fault::new(Code::CgroupUnusable, "the kernel does not yet enforce the quota");
+            let fault =
+                Fault::new(Code::CgroupUnusable, "the kernel does not yet enforce the quota");
             tenant.source.announce_node(Event::fault(&fault.caused_by(error)));
         }
         has_failed = outcome.is_err();

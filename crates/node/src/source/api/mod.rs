@@ -65,8 +65,8 @@ pub struct Membership {
     pub client_authority: Option<PathBuf>,
     /// A folder of pods to run beside the cluster's own.
     pub static_pods: PathBuf,
-/// Whether to serve the tenants that the cluster grants this node.
-pub tenants: bool,
+    /// Whether to serve the tenants that the cluster grants this node.
+    pub tenants: bool,
 }
 
 /// The node that a kubeconfig's client certificate is for.
@@ -95,8 +95,10 @@ pub async fn serve(
         taints,
         serving_certificate,
         client_authority,
-        static_pods, tenants, } = membership;
-let server = config.cluster_url.host().and_then(|host| host.parse().ok());
+        static_pods,
+        tenants,
+    } = membership;
+    let server = config.cluster_url.host().and_then(|host| host.parse().ok());
     let credentials = Credentials::load(&node, serving_certificate, client_authority, &config)?;
     let listener = server::listen(node.address, kubelet_port).await?;
     let source = Arc::new(ApiSource::connect(config, node.name.clone())?);
@@ -111,7 +113,7 @@ let server = config.cluster_url.host().and_then(|host| host.parse().ok());
         statics::keep_mirrors(&source, &tenant, source.statics.subscribe()),
         view::fill(&source),
         crate::network::serve(&tenant),
-OptionFuture::from(tenants.then(|| crate::tenancy::serve(&tenant, server))),
+        OptionFuture::from(tenants.then(|| crate::tenancy::serve(&tenant, server))),
         registration::maintain(&source, &tenant, pod_range, kubelet_port, &labels, &taints),
         server::serve_kubelet(listener, credentials, client.clone(), tenant.clone()),
     );
@@ -227,7 +229,9 @@ impl Source for ApiSource {
         &self.view
     }
 
-fn client(&self) -> Option<Client> { Some(self.calls.client.clone()) }
+    fn client(&self) -> Option<Client> {
+        Some(self.calls.client.clone())
+    }
 
     fn announce_node(&self, event: Event) {
         self.events.about_node(event);

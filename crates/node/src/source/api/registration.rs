@@ -56,7 +56,7 @@ pub async fn maintain(
     taints: &[Taint],
 ) {
     let registration = Registration {
-room: watch::Sender::new(Share::open_to(tenant)),
+        room: watch::Sender::new(Share::open_to(tenant)),
         source,
         tenant,
         nodes: Api::all(source.calls.client.clone()),
@@ -75,7 +75,7 @@ room: watch::Sender::new(Share::open_to(tenant)),
         let (mut image_check, mut images) =
             (tokio::time::interval(IMAGE_CHECK), store.last_change());
         let mut room = registration.room.subscribe();
-let mut ailments = tenant.node.ailments.watch();
+        let mut ailments = tenant.node.ailments.watch();
         let mut recheck = tokio::time::interval(crate::ailments::RECHECK);
         recheck.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
@@ -158,8 +158,9 @@ struct Registration<'a> {
     kubelet_port: u16,
     labels: &'a [Label],
     taints: &'a [Taint],
-/// What is to be shown as allocatable.
-room: watch::Sender<Share>, }
+    /// What is to be shown as allocatable.
+    room: watch::Sender<Share>,
+}
 
 impl Registration<'_> {
     fn name(&self) -> &str {
@@ -248,7 +249,11 @@ impl Registration<'_> {
             })
         };
         let extended = unshared_resources(node);
-        if !overdue && extended.is_empty() && self.shows_place(node) && !self.conditions(shown).iter().any(differs) {
+        if !overdue
+            && extended.is_empty()
+            && self.shows_place(node)
+            && !self.conditions(shown).iter().any(differs)
+        {
             return Ok(false);
         }
         let mut status = self.status(shown);
@@ -316,7 +321,7 @@ impl Registration<'_> {
     fn status(&self, shown: &[NodeCondition]) -> Value {
         let node = &self.tenant.node;
         let quantities = |share: Share| BTreeMap::from_iter(share.quantities());
-json!({
+        json!({
             "capacity": quantities(Share::whole(node.capacity)),
             "allocatable": quantities(*self.room.borrow()),
             "conditions": self.conditions(shown),

@@ -16,8 +16,9 @@ use crate::view::{Listing, Name, Table, View, Viewed};
 const DOUBT: Duration = Duration::from_secs(3);
 
 pub async fn fill(source: &ApiSource) {
-    let View { services, slices, service_ranges, nodes, policies, namespaces, pods, addresses, .. } =
-        &source.view;
+    let View {
+        services, slices, service_ranges, nodes, policies, namespaces, pods, addresses, ..
+    } = &source.view;
     tokio::join!(
         fill_table(source, services),
         fill_table(source, slices),
@@ -26,7 +27,7 @@ pub async fn fill(source: &ApiSource) {
         fill_table(source, policies),
         fill_table(source, namespaces),
         fill_table(source, pods),
-fill_table(source, addresses),
+        fill_table(source, addresses),
     );
 }
 

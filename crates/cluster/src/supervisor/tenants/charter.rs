@@ -1,0 +1,78 @@
+//! Tells each node of the tenants, in a Secret that only that node may read.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use berth_tenancy::{Charter, Grant, NAMESPACE, Standing};
+use serde_json::json;
+
+use super::record::Kept;
+use super::{Host, Member};
+use crate::api::Api;
+
+const RETRY: Duration = Duration::from_secs(1);
+
+pub async fn publish(host: &Host) {
+    let (mut nodes, mut records) = (host.nodes.subscribe(), host.records.subscribe());
+    let (api, mut written) = (Api::from(host.system.clone()), BTreeMap::new());
+    loop {
+        let (members, mut has_failed) = (host.members().await, false);
+        written.retain(|name, _| members.contains_key(name));
+        for (name, node) in &members {
+            let yaml = objects(name, node, &charter(name, &records.borrow()));
+            if written.get(name) != Some(&yaml) {
+                match api.apply(&yaml).await {
+                    Ok(()) => _ = written.insert(name.clone(), yaml),
+                    Err(why) => {
+                        tracing::warn!("cannot tell {name} of the tenants: {why}");
+                        has_failed = true;
+                    }
+                }
+            }
+        }
+        tokio::select! {
+            _ = nodes.changed() => {}
+            _ = records.changed() => {}
+            () = tokio::time::sleep(RETRY), if has_failed => {}
+        }
+    }
+}
+
+fn charter(node: &str, records: &BTreeMap<String, Kept>) -> Charter {
+    let standing = |kept: &Kept| {
+        let grant = kept.nodes.get(node).map(|enrolment| Grant {
+            id: kept.id,
+            spec: kept.spec.clone(),
+            credentials: enrolment.credentials.clone(),
+        });
+        Some((kept.name.clone(), Standing { uid: kept.uid.clone(), server: kept.server?, grant }))
+    };
+    Charter {
+        tenants: records.values().filter(|kept| !kept.is_deleted).filter_map(standing).collect(),
+    }
+}
+
+/// They go when the Node does.
+fn objects(name: &str, node: &Member, charter: &Charter) -> String {
+    const RBAC: &str = "rbac.authorization.k8s.io";
+    let secret = Charter::secret(name);
+    let owner = json!({"apiVersion": "v1", "kind": "Node", "name": name, "uid": node.uid});
+    let metadata = json!({"name": secret, "namespace": NAMESPACE, "ownerReferences": [owner]});
+    let data = k8s_openapi::ByteString(json!(charter).to_string().into());
+    let objects = [
+        json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": {Charter::KEY: data}}),
+        json!({
+            "apiVersion": format!("{RBAC}/v1"), "kind": "Role", "metadata": metadata,
+            "rules": [{
+                "apiGroups": [""], "resources": ["secrets"], "resourceNames": [secret],
+                "verbs": ["get", "list", "watch"],
+            }],
+        }),
+        json!({
+            "apiVersion": format!("{RBAC}/v1"), "kind": "RoleBinding", "metadata": metadata,
+            "roleRef": {"apiGroup": RBAC, "kind": "Role", "name": secret},
+            "subjects": [{"apiGroup": RBAC, "kind": "User", "name": format!("system:node:{name}")}],
+        }),
+    ];
+    objects.map(|object| object.to_string()).join("\n---\n")
+}

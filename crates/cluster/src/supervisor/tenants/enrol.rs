@@ -1,0 +1,141 @@
+//! Makes the nodes that a tenant is granted its own: a Node each, and credentials.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddrV4;
+use std::time::{Duration, SystemTime};
+
+use berth_controller::{Granted, Kubelet};
+use berth_fault::Fault;
+use berth_manifest::Label;
+use berth_network::NetworkKind;
+use berth_state::Record;
+use berth_tenancy::{Credentials, POOL_LABEL};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::record::{Enrolment, Kept};
+use super::{Host, Member, Members, external, hosted, unavailable};
+use crate::api::Api;
+use crate::files::bad_record;
+use crate::settings::NodeSettings;
+
+/// The record of the tenant's [`Granted`] nodes, in its folder.
+pub const GRANTED: &str = "run/granted.json";
+
+/// How long to look for readiness before looking for other work.
+const WATCH: Duration = Duration::from_secs(10);
+
+/// For a node to hear that it is dismissed. Until then it would register again.
+const NOTICE: Duration = Duration::from_secs(2);
+
+/// Returns what a pod would still have to wait for.
+pub async fn nodes(
+    host: &Host,
+    kept: &mut Kept,
+    api: &Api,
+    is_starting: bool,
+) -> Result<Option<String>, Fault> {
+    let mut granted = host.members().await;
+    granted.retain(|_, node| kept.spec.has_pool(node.pool.as_ref()));
+    // Before anything is asked of its API server, which may not answer.
+    let dismissed =
+        Vec::from_iter(kept.nodes.extract_if(.., |name, _| !granted.contains_key(name)));
+    host.keep(kept)?;
+
+    let mut stale = BTreeMap::new();
+    for (name, node) in &granted {
+        let is_current = |old: &Enrolment| old.address == node.address && !is_old(&old.credentials);
+        if is_starting && !kept.spec.external || !kept.nodes.contains_key(name) {
+            let before = ask(register(api, kept, name, node), &format!("register {name}")).await?;
+            stale.extend(before.map(|time| (name, time)));
+        }
+        if !kept.nodes.get(name).is_some_and(is_current) {
+            let credentials = match kept.spec.external {
+                true => external::credentials(host, kept, api, name, node.address).await?,
+                false => hosted::credentials(host, kept, name, node.address)?,
+            };
+            kept.nodes.insert(name.clone(), Enrolment { address: node.address, credentials });
+            host.keep(kept)?;
+        }
+    }
+    if !dismissed.is_empty() {
+        sleep(NOTICE).await;
+    }
+    for (name, _) in dismissed {
+        ask(api.forget_node(&name), &format!("delete the Node {name}")).await?;
+    }
+
+    let deadline = Instant::now() + WATCH;
+    loop {
+        let waiting =
+            timeout(berth_daemon::CALL_TIMEOUT, survey(host, kept, api, &granted, &stale)).await;
+        let waiting =
+            waiting.unwrap_or_else(|_| Ok(Some("its API server does not answer".into())))?;
+        if waiting.is_none() || granted.is_empty() || Instant::now() > deadline {
+            return Ok(waiting);
+        }
+        sleep(Duration::from_millis(100)).await;
+    }
+}
+
+async fn register(
+    api: &Api,
+    kept: &Kept,
+    name: &str,
+    node: &Member,
+) -> Result<Option<Time>, String> {
+    let labels = node.pool.iter().flat_map(|pool| Label::new(POOL_LABEL, pool)).collect();
+    api.register_node(
+        name,
+        &NodeSettings { labels, ..NodeSettings::default() },
+        kept.spec.pod_range,
+    )
+    .await
+}
+
+/// Tells the tenant's controller where its nodes are, and says what is not ready.
+async fn survey(
+    host: &Host,
+    kept: &Kept,
+    api: &Api,
+    nodes: &Members,
+    stale: &BTreeMap<&String, Time>,
+) -> Result<Option<String>, Fault> {
+    let (mut granted, mut waiting) = (Granted::default(), None);
+    for (name, node) in nodes {
+        let pods = api.ready_node(name, stale.get(name), NetworkKind::Builtin).await;
+        if let (Err(why), true) = (&pods, node.is_ready) {
+            waiting.get_or_insert(format!("waiting for {name}: {why}"));
+        }
+        let address = SocketAddrV4::new(node.address, kept.id.kubelet_port());
+        granted
+            .nodes
+            .insert(name.clone(), Kubelet { address, is_ready: node.is_ready, pods: pods.ok() });
+    }
+    granted.save(&host.folder(&kept.name).join(GRANTED)).map_err(bad_record)?;
+    if nodes.is_empty() {
+        return Ok(Some(format!("no node is in the pools {}", kept.spec.pools.join(", "))));
+    }
+    let defaults = api.has_pod_defaults().await.err();
+    Ok(waiting.or(defaults.map(|why| format!("waiting for the controller manager: {why}"))))
+}
+
+/// A call to the tenant's API server, which need never answer.
+pub async fn ask<T>(call: impl Future<Output = Result<T, String>>, what: &str) -> Result<T, Fault> {
+    let answer = timeout(2 * berth_daemon::CALL_TIMEOUT, call).await;
+    (answer.unwrap_or_else(|_| Err("it does not answer".into())))
+        .map_err(|why| unavailable(format!("cannot {what} in its API server")).evidence(why))
+}
+
+/// Whether either certificate has had half of its life.
+fn is_old(credentials: &Credentials) -> bool {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().cast_signed();
+    let midlife = |pem: &String| {
+        let (_, pem) = x509_parser::pem::parse_x509_pem(pem.as_bytes()).ok()?;
+        let validity = pem.parse_x509().ok()?.validity().clone();
+        Some(validity.not_before.timestamp().midpoint(validity.not_after.timestamp()))
+    };
+    [&credentials.client_certificate, &credentials.serving_certificate]
+        .into_iter()
+        .any(|pem| midlife(pem) < Some(now))
+}
