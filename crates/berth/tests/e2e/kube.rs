@@ -34,6 +34,12 @@ impl Kube {
         Self { kubeconfig: host.state.join("clusters/dev/kubeconfig"), programs }
     }
 
+    /// The control plane of a tenant of this cluster.
+    pub fn tenant(&self, name: &str) -> Self {
+        let kubeconfig = self.kubeconfig.with_file_name(format!("tenants/{name}/kubeconfig"));
+        Self { kubeconfig, programs: self.programs.clone() }
+    }
+
     pub fn kubectl(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(self.programs.join("kubectl"));
         command.env("KUBECONFIG", &self.kubeconfig).args(arguments);

@@ -31,5 +31,6 @@ mod security;
 mod services;
 mod storage;
 mod streams;
+mod tenants;
 mod three_nodes;
 mod vms;

@@ -6,8 +6,8 @@ use std::time::Duration;
 use berth_fault::Fault;
 use ipnet::Ipv4Net;
 use nlink::netlink::nftables::{
-    BaseChain, CmpOp, CtDirection, DynsetExpr, DynsetOp, Expr, Family, FibFlags, FibResult, Field,
-    FilterHook, Match, MetaKey, NatHook, PacketField, PayloadBase, Priority, Register, Rule, Set,
+    BaseChain, CmpOp, CtDirection, DynsetExpr, DynsetOp, Expr, Family, FibFlags, FibResult,
+    FilterHook, MetaKey, NatHook, PacketField, PayloadBase, Priority, Register, Rule, Set,
     SetElement, SetKeyType,
 };
 
@@ -160,9 +160,11 @@ pub(super) fn table(tag: Tag, node: Ipv4Addr, exits: &[Ipv4Net]) -> Result<Table
     })?;
     table.chain("output", Some(filter(FilterHook::Output, Priority::Filter)), |rule| {
         // Here `oif` would tell of the address before DNAT.
-        let way = Field::Fib { flags: FibFlags::DADDR, result: FibResult::OifName };
-        let mut rules =
-            vec![rule().then(Match::ne(way, UPLINK)).accept(), rule().try_jump("leaving")?];
+        let (register, name) = (Register::R0, format!("{UPLINK:\0<16}").into());
+        let stays = rule()
+            .expr(Expr::Fib { dreg: register, flags: FibFlags::DADDR, result: FibResult::OifName })
+            .expr(Expr::Cmp { sreg: register, op: CmpOp::Neq, data: name });
+        let mut rules = vec![stays.accept(), rule().try_jump("leaving")?];
         rules.extend(Breach::Outside.refuse(rule())?);
         Ok(rules)
     })?;

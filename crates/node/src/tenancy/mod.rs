@@ -10,7 +10,8 @@ pub mod rules;
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use berth_fault::Fault;
 use berth_network::Namespace;
@@ -38,10 +39,15 @@ pub async fn serve(system: &Tenant, server: Option<Ipv4Addr>) {
     let mut charter = system.source.follow(&DataKey { kind: DataKind::Secret, namespace, name });
     let (nodes, ranges) = (view.nodes.follow(), view.service_ranges.follow());
     let mut network = system.network.watch_vpc();
-    let mut landlord =
-        Landlord { system, lodgers: BTreeMap::new(), gate: None, departure: Default::default() };
+    let mut landlord = Landlord {
+        system,
+        lodgers: BTreeMap::new(),
+        gate: None,
+        departure: Arc::default(),
+        resting: BTreeMap::new(),
+    };
     // Until `system` answers, what it said last stands.
-    let (mut roster, mut failure) = (Roster::recall(&node.folder), None);
+    let (mut roster, mut told) = (Roster::recall(&node.folder), None);
     let keep = async {
         loop {
             drop((nodes.take(), ranges.take()));
@@ -53,11 +59,12 @@ pub async fn serve(system: &Tenant, server: Option<Ipv4Addr>) {
                 Some(roster) => landlord.follow(roster).await.err(),
                 None => None,
             };
-            if let Some(fault) = fault.as_ref().filter(|_| fault != failure) {
+            if let Some(fault) = fault.as_ref().filter(|_| fault != told) {
+                told = Some(fault.clone());
                 tracing::warn!("{fault}");
                 system.source.announce_node(Event::fault(fault));
             }
-            failure = fault;
+
             tokio::select! {
                                 Ok(()) = charter.changed() => {}
                                 () = nodes.changed() => {}
@@ -65,7 +72,7 @@ pub async fn serve(system: &Tenant, server: Option<Ipv4Addr>) {
                                 // After a repair.
                                 _ = network.changed() => landlord.gate = None,
                                 () = landlord.departure.notified() => {}
-                                () = tokio::time::sleep(RETRY), if failure.is_some() => {}
+                                () = tokio::time::sleep(RETRY), if fault.is_some() => {}
             }
         }
     };
@@ -78,25 +85,32 @@ struct Landlord<'a> {
     /// As it was last written.
     gate: Option<Gate>,
     /// A lodger's thread has ended by itself.
-    departure: std::sync::Arc<Notify>,
+    departure: Arc<Notify>,
+    /// Each tenant that has just failed, and when it is to be tried again.
+    resting: BTreeMap<TenantName, (Instant, Fault)>,
 }
 
 impl Landlord<'_> {
     /// Carries on past one tenant's failure, and reports the first.
     async fn follow(&mut self, roster: &Roster) -> Result<(), Fault> {
         let node = &self.system.node;
-        // A tenant that has failed rests until the next round.
-        let mut faults = BTreeMap::new();
+        self.resting.retain(|_, (until, _)| *until > Instant::now());
+        let rest = |name: TenantName, fault: Fault| {
+            let summary = format!("for the tenant {name}: {}", fault.summary);
+            (name, (Instant::now() + RETRY, Fault { summary, ..fault }))
+        };
         for (name, lodger) in std::mem::take(&mut self.lodgers) {
             match roster.terms(&name).filter(|terms| lodger.can_take(terms)) {
                 Some(terms) => self.lodgers.entry(name).or_insert(lodger).take(terms),
-                None => faults.extend(lodger.stop().await.err().map(|fault| (name, fault))),
+                None => {
+                    self.resting.extend(lodger.stop().await.err().map(|fault| rest(name, fault)))
+                }
             }
         }
         for premises in Premises::all(node) {
             if !self.lodgers.contains_key(&premises.tenant) {
                 let fault = premises.settle(self.system, roster).await.err();
-                faults.extend(fault.map(|fault| (premises.tenant, fault)));
+                self.resting.extend(fault.map(|fault| rest(premises.tenant, fault)));
             }
         }
 
@@ -106,19 +120,17 @@ impl Landlord<'_> {
             self.gate = Some(gate);
         }
         for (name, terms) in roster.granted() {
-            if !self.lodgers.contains_key(&name) && !faults.contains_key(&name) {
+            if !self.lodgers.contains_key(&name) && !self.resting.contains_key(&name) {
                 match Lodger::start(self.system, &name, terms, self.departure.clone()).await {
                     Ok(lodger) => _ = self.lodgers.insert(name, lodger),
-                    Err(fault) => _ = faults.insert(name, fault),
+                    Err(fault) => self.resting.extend([rest(name, fault)]),
                 }
             }
         }
         let present = Premises::all(node).into_iter().map(|it| it.tenant.as_str().to_owned());
         let present = Vec::from_iter(present).join(",");
         node.guests.send_if_modified(|old| old.replace(present) != *old);
-        faults.into_iter().next().map_or(Ok(()), |(name, fault)| {
-            Err(Fault { summary: format!("for the tenant {name}: {}", fault.summary), ..fault })
-        })
+        self.resting.values().next().map_or(Ok(()), |(_, fault)| Err(fault.clone()))
     }
 }
 

@@ -2,7 +2,7 @@
 
 mod partition;
 mod rollout;
-mod webhook;
+pub mod webhook;
 
 use std::process::Command;
 

@@ -21,7 +21,7 @@ use crate::kube::Kube;
 use crate::streams::Listener;
 
 /// A pod that boots the small guest. `patch` is as for [`pod`].
-fn vm(name: &str, annotations: Value, patch: Value) -> Value {
+pub fn vm(name: &str, annotations: Value, patch: Value) -> Value {
     let mut vm = pod(name, "", patch);
     vm["metadata"] = json!({"name": name, "labels": {"app": name}, "annotations": annotations});
     vm["spec"]["runtimeClassName"] = "vm".into();
@@ -32,7 +32,7 @@ fn vm(name: &str, annotations: Value, patch: Value) -> Value {
     vm
 }
 
-fn host_with_guest() -> Host {
+pub fn host_with_guest() -> Host {
     require("qemu-system-x86_64", "qemu-system-x86");
     let host = Host::new();
     run(host.berth(&["image", "import"]).arg(SMALL.archive()));
