@@ -71,7 +71,7 @@ pub async fn watch<T>(
 
 /// Returns when a pod can start in the tenant, or when it is clear that none soon will.
 pub async fn await_ready(system: &Client, name: &str) -> Result<(), Fault> {
-    const LIMIT: std::time::Duration = std::time::Duration::from_secs(300);
+    const LIMIT: std::time::Duration = std::time::Duration::from_secs(180);
     let mut last = Fault::new(Code::TenantUnavailable, format!("the tenant {name} is gone"));
     let settled = watch(system, name, |tenant| {
         let Some(tenant) = tenant else { return Some(false) };

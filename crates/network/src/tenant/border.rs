@@ -6,13 +6,13 @@ use std::time::Duration;
 use berth_fault::Fault;
 use ipnet::Ipv4Net;
 use nlink::netlink::nftables::{
-    BaseChain, CmpOp, CtDirection, DynsetExpr, DynsetOp, Expr, Family, FibFlags, FibResult,
-    FilterHook, MetaKey, NatHook, PacketField, PayloadBase, Priority, Register, Rule, Set,
-    SetElement, SetKeyType,
+    BaseChain, CmpOp, CtDirection, DynsetExpr, DynsetOp, Expr, Family, FibFlags, FilterHook,
+    MetaKey, NatHook, PacketField, PayloadBase, Priority, Register, RtKey, Rule, Set, SetElement,
+    SetKeyType,
 };
 
-use super::API_SERVER;
 use super::table::{REFUSE, Table};
+use super::{API_SERVER, GATEWAY};
 use crate::firewall::filter;
 use crate::netlink::{self, Attempt, ipv4};
 use crate::tag::Tag;
@@ -160,10 +160,10 @@ pub(super) fn table(tag: Tag, node: Ipv4Addr, exits: &[Ipv4Net]) -> Result<Table
     })?;
     table.chain("output", Some(filter(FilterHook::Output, Priority::Filter)), |rule| {
         // Here `oif` would tell of the address before DNAT.
-        let (register, name) = (Register::R0, format!("{UPLINK:\0<16}").into());
+        let (register, gateway) = (Register::R0, GATEWAY.octets().into());
         let stays = rule()
-            .expr(Expr::Fib { dreg: register, flags: FibFlags::DADDR, result: FibResult::OifName })
-            .expr(Expr::Cmp { sreg: register, op: CmpOp::Neq, data: name });
+            .expr(Expr::Rt { dreg: register, key: RtKey::Nexthop4 })
+            .expr(Expr::Cmp { sreg: register, op: CmpOp::Neq, data: gateway });
         let mut rules = vec![stays.accept(), rule().try_jump("leaving")?];
         rules.extend(Breach::Outside.refuse(rule())?);
         Ok(rules)

@@ -9,4 +9,5 @@ mod pods;
 mod policy;
 mod repair;
 mod services;
+mod tenants;
 mod world;

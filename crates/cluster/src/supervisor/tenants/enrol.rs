@@ -5,12 +5,15 @@ use std::net::SocketAddrV4;
 use std::time::{Duration, SystemTime};
 
 use berth_controller::{Granted, Kubelet};
+use berth_daemon::patiently;
 use berth_fault::Fault;
 use berth_manifest::Label;
 use berth_network::NetworkKind;
 use berth_state::Record;
 use berth_tenancy::{Credentials, POOL_LABEL};
+use k8s_openapi::api::core::v1::Event;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::api::ListParams;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::record::{Enrolment, Kept};
@@ -71,11 +74,29 @@ pub async fn nodes(
             timeout(berth_daemon::CALL_TIMEOUT, survey(host, kept, api, &granted, &stale)).await;
         let waiting =
             waiting.unwrap_or_else(|_| Ok(Some("its API server does not answer".into())))?;
-        if waiting.is_none() || granted.is_empty() || Instant::now() > deadline {
-            return Ok(waiting);
+        match waiting {
+            Some(_) if granted.is_empty() => return Ok(waiting),
+            Some(what) if Instant::now() > deadline => {
+                return Ok(Some(complaint(host, kept).await.unwrap_or(what)));
+            }
+            Some(_) => {}
+            None => return Ok(None),
         }
         sleep(Duration::from_millis(100)).await;
     }
+}
+
+/// A node that cannot serve a tenant can say so only in `system`.
+async fn complaint(host: &Host, kept: &Kept) -> Option<String> {
+    let events = kube::Api::<Event>::namespaced(host.system.clone(), "default");
+    let of_nodes = ListParams::default().fields("involvedObject.kind=Node,type=Warning");
+    let (events, start) =
+        (patiently(events.list(&of_nodes)).await.ok()?, format!("for the tenant {}: ", kept.name));
+    let said = events.into_iter().filter_map(|event| {
+        let words = event.message?.strip_prefix(&start)?.to_owned();
+        Some((event.last_timestamp, format!("{} has said: {words}", event.involved_object.name?)))
+    });
+    said.max().map(|(_, words)| words)
 }
 
 async fn register(
