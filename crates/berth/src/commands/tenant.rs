@@ -155,7 +155,9 @@ pub async fn create(
     }
     if let Some(text) = kubeconfig {
         let data = json!({Tenant::KUBECONFIG: k8s_openapi::ByteString(text.into())});
-        let secret = Patch::Apply(json!({"apiVersion": "v1", "kind": "Secret", "data": data}));
+        let secret = Patch::Apply(
+            json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": Tenant::secret(name)}, "data": data}),
+        );
         let secrets = Api::<Secret>::namespaced(system.clone(), NAMESPACE);
         secrets.patch(&Tenant::secret(name), &PatchParams::apply("berth").force(), &secret).await?;
     }

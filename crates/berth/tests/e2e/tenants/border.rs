@@ -38,9 +38,11 @@ fn ways_out(estate: &Estate) {
         ["a", "b"].map(|name| system.get(&format!("tenant/{name}"))["status"]["server"].take());
     let [its_server, other_server] = servers.each_ref().map(|server| server.as_str().unwrap());
     assert_eq!(dial(&own, its_server), Ok(()));
-    // The same address, and yet each token is good only at its own.
-    let ask = "cd /run/secrets/kubernetes.io/serviceaccount; cat ca.crt | md5sum; nc -w5 10.96.0.1 443 </dev/null";
-    assert_ne!(run(&mut in_pod(a, "client", ask)), run(&mut in_pod(&estate.b, "client", ask)));
+    // Each kubeconfig trusts only its own API server, and finds that at the same address.
+    for (tenant, kube) in estate.all() {
+        let mut kubectl = kube.kubectl(&["--server=https://10.96.0.1", "get", "--raw=/healthz"]);
+        assert_eq!(network_of("client", tenant).run(|| run(&mut kubectl)).unwrap(), "ok");
+    }
 
     let system_server = its_server.replace(":17001", ":6443");
     let (here, there) = (estate.node_address(0), estate.node_address(1));
