@@ -39,12 +39,13 @@ pub fn remove_tree(path: &Path) -> io::Result<()> {
         other => other?,
     };
     // For each level entered: the names still to remove there. The last of them is being emptied.
+    let mut above = Vec::new();
     let mut levels = vec![vec![CString::new(name.as_encoded_bytes())?]];
     while let Some(names) = levels.last_mut() {
         let Some(name) = names.last() else {
             levels.pop();
             if let Some(emptied) = levels.last_mut().and_then(Vec::pop) {
-                here = fs::openat(&here, c"..", READ_FOLDER, Mode::empty())?;
+                here = climb(here.as_fd(), above.pop())?;
                 fs::unlinkat(&here, &emptied, AtFlags::REMOVEDIR)?;
             }
             continue;
@@ -52,6 +53,7 @@ pub fn remove_tree(path: &Path) -> io::Result<()> {
         match fs::unlinkat(&here, name, AtFlags::empty()) {
             Ok(()) | Err(Errno::NOENT) => drop(names.pop()),
             Err(Errno::ISDIR) => {
+                above.push(identity(here.as_fd())?);
                 here = enter(here.as_fd(), name)?;
                 levels.push(entries(here.as_fd())?);
             }
@@ -66,6 +68,20 @@ const READ_FOLDER: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags
 fn enter(parent: BorrowedFd<'_>, name: &CStr) -> io::Result<OwnedFd> {
     let resolve = ResolveFlags::NO_XDEV | ResolveFlags::NO_SYMLINKS;
     Ok(fs::openat2(parent, name, READ_FOLDER, Mode::empty(), resolve)?)
+}
+
+/// A container may have moved `folder` meanwhile, and the names that are left to remove would then
+/// be looked up in a folder outside the tree.
+fn climb(folder: BorrowedFd<'_>, expected: Option<(u64, u64)>) -> io::Result<OwnedFd> {
+    let parent = fs::openat(folder, c"..", READ_FOLDER, Mode::empty())?;
+    match Some(identity(parent.as_fd())?) == expected {
+        true => Ok(parent),
+        false => Err(io::Error::other("a folder was moved while it was being removed")),
+    }
+}
+
+fn identity(folder: BorrowedFd<'_>) -> io::Result<(u64, u64)> {
+    Ok(fs::fstat(folder).map(|found| (found.st_dev, found.st_ino))?)
 }
 
 fn entries(folder: BorrowedFd<'_>) -> io::Result<Vec<CString>> {
@@ -98,6 +114,18 @@ mod tests {
         remove_tree(&tree).unwrap();
         assert!(!tree.exists());
         assert!(kept.join("file").exists());
+    }
+
+    #[test]
+    fn does_not_climb_out_of_a_folder_that_has_moved() {
+        let root = tempfile::tempdir().unwrap();
+        let (above, below) = (root.path().join("a"), root.path().join("a/b"));
+        std::fs::create_dir_all(&below).unwrap();
+        let [above, open] = [&above, &below].map(|path| std::fs::File::open(path).unwrap());
+        let expected = identity(above.as_fd()).ok();
+        climb(open.as_fd(), expected).unwrap();
+        std::fs::rename(&below, root.path().join("b")).unwrap();
+        assert!(climb(open.as_fd(), expected).unwrap_err().to_string().contains("was moved"));
     }
 
     #[test]
