@@ -12,7 +12,7 @@ use crate::admission::{self, Offer, Refusal};
 use crate::key::{Origin, PodKey, TenantName};
 use crate::network::{PodNetwork, Site};
 use crate::node::Node;
-use crate::pod::{Desired, Observed, PodFolder, worker};
+use crate::pod::{Desired, Observed, PodFolder, Verdict, worker};
 use crate::pods::Entry;
 use crate::resources;
 use crate::share::{self, Share};
@@ -187,7 +187,7 @@ impl Tenant {
         }
     }
 
-    fn start(self: &Arc<Self>, key: PodKey, desired: Desired) {
+    fn start(self: &Arc<Self>, key: PodKey, mut desired: Desired) {
         let turn = self.node.pods.admission();
         let recovered = self.node.pods.recovered().remove(&key);
         // Only a finalizer keeps such a pod, and this node has already said its last word on it.
@@ -195,6 +195,10 @@ impl Tenant {
             && desired.deletion.is_some_and(|deletion| deletion.grace.is_zero());
         if is_over && recovered.is_none() {
             return;
+        }
+        // It is not admitted, so it must not run even if its phase is changed back.
+        if desired.is_settled() && recovered.is_none() {
+            desired.sentence = Some(Verdict::Settled);
         }
         let refusal = self.refuse(&key, &desired).filter(|_| recovered.is_none());
         let observed = recovered

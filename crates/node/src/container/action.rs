@@ -75,10 +75,8 @@ impl Site<'_> {
                     .flatten()
                     .map(|each| (each.name.clone(), each.value.clone().unwrap_or_default()));
                 let environment = Environment(literal.collect());
-                self.execute(
-                    exec.command.iter().flatten().map(|word| environment.expand(word)).collect(),
-                )
-                .await
+                self.execute(environment.expand_all(exec.command.as_deref().unwrap_or_default()))
+                    .await
             }
             Probe { http_get: Some(request), .. } => {
                 match self.get(request, "kube-probe/1.34").await? {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use berth_fault::Fault;
+use berth_fault::{Code, Fault};
 use k8s_openapi::api::core::v1::{EnvVarSource, Service};
 
 use super::downward;
@@ -12,6 +12,9 @@ use crate::view::Name;
 
 /// The kernel takes no longer string, so expansion stops here instead of filling memory.
 const LONGEST_VALUE: usize = 128 << 10;
+
+/// Nor does it take more than this of variables and arguments together.
+const MOST_BYTES: usize = 6 << 20;
 
 /// The variables that the pod gives a container. The image's own cannot be referred to.
 #[derive(Default)]
@@ -38,6 +41,17 @@ impl Environment {
         }
         expanded + rest
     }
+
+    /// Past what the kernel would take, words stay as they are.
+    pub fn expand_all(&self, words: &[String]) -> Vec<String> {
+        let mut bytes = 0;
+        let expand = |word: &String| {
+            let word = if bytes > MOST_BYTES { word.clone() } else { self.expand(word) };
+            bytes += word.len();
+            word
+        };
+        words.iter().map(expand).collect()
+    }
 }
 
 /// Later sources override earlier ones: Services, then `envFrom`, then `env`.
@@ -52,6 +66,15 @@ pub async fn resolve(pod: &PodContext, member: &Member) -> Result<Environment, F
     for service in api.iter().chain(&neighbours) {
         environment.0.extend(service_links(service).unwrap_or_default());
     }
+    let mut bytes = 0;
+    let mut set = |environment: &mut Environment, name: String, value: String| {
+        bytes += name.len() + value.len();
+        environment.0.insert(name, value);
+        (bytes <= MOST_BYTES).then_some(()).ok_or_else(|| {
+            let summary = format!("its variables have more than {} MiB", MOST_BYTES >> 20);
+            Fault::new(Code::LaunchFailed, summary).fix("mount large values as files")
+        })
+    };
     for source in member.spec.env_from.iter().flatten() {
         let (kind, name, optional) = match (&source.config_map_ref, &source.secret_ref) {
             (Some(map), _) => (DataKind::ConfigMap, &map.name, map.optional),
@@ -62,9 +85,7 @@ pub async fn resolve(pod: &PodContext, member: &Member) -> Result<Environment, F
         for (key, value) in
             pod.inputs.get(kind, name, optional).await?.iter().flat_map(|data| &data.values)
         {
-            environment
-                .0
-                .insert(format!("{prefix}{key}"), String::from_utf8_lossy(value).into_owned());
+            set(&mut environment, format!("{prefix}{key}"), String::from_utf8_lossy(value).into())?;
         }
     }
     for variable in member.spec.env.iter().flatten() {
@@ -72,7 +93,9 @@ pub async fn resolve(pod: &PodContext, member: &Member) -> Result<Environment, F
             Some(source) => value_from(pod, member, source).await?,
             None => Some(environment.expand(variable.value.as_deref().unwrap_or_default())),
         };
-        environment.0.extend(value.map(|value| (variable.name.clone(), value)));
+        if let Some(value) = value {
+            set(&mut environment, variable.name.clone(), value)?;
+        }
     }
     Ok(environment)
 }

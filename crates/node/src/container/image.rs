@@ -11,6 +11,7 @@ use berth_image::{
     DiskCheck, Guest, Image, Keychain, Progress, PullOptions, Reference, Registries, Store,
 };
 use berth_network::Namespace;
+use berth_network::tenant::exits;
 use berth_tenancy::Rule;
 
 use crate::ailments::RECHECK;
@@ -167,8 +168,9 @@ async fn pull(
     pulled.map_err(|fault| absent.into_iter().fold(fault, Fault::evidence))
 }
 
-/// The node pulls from its own network, where a tenant must find nothing but registries.
+/// The node pulls from its own network, where a tenant must find no more than its pods could.
 fn bars(terms: Arc<Terms>) -> Guest {
+    let open = exits(&terms.grant.spec.egress, &terms.barred);
     Arc::new(move |address| {
         let rule = match address.to_canonical() {
             IpAddr::V4(address) if address.is_link_local() => Rule::LinkLocal,
@@ -179,6 +181,9 @@ fn bars(terms: Arc<Terms>) -> Guest {
                 Rule::NodeServices
             }
             address if address.is_loopback() || address.is_unspecified() => Rule::NodeServices,
+            IpAddr::V4(address) if !open.iter().any(|range| range.contains(&address)) => {
+                Rule::OutsideVpc
+            }
             _ => return None,
         };
         Some(rule.name())

@@ -124,7 +124,7 @@ fn arguments(
 ) -> Result<Vec<String>, Fault> {
     let own = |words: &Option<Vec<String>>| -> Option<Vec<String>> {
         let words = words.as_ref().filter(|words| !words.is_empty())?;
-        Some(words.iter().map(|word| environment.expand(word)).collect())
+        Some(environment.expand_all(words))
     };
     let (command, args) = match (own(&member.spec.command), own(&member.spec.args)) {
         (Some(command), args) => (Some(command), args),

@@ -4,12 +4,14 @@
 //! reads: pods are measured only if they have a storage limit, or once something is short.
 
 mod choice;
+mod hoard;
 mod threshold;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use self::choice::Sentence;
+use self::hoard::Hoard;
 use self::threshold::Shortage;
 pub use self::threshold::{Signal, Thresholds};
 use crate::node::Node;
@@ -123,7 +125,11 @@ fn remove_finished_logs(node: &Node) {
 async fn evict_one(node: &Arc<Node>, shortage: Shortage) -> Option<Entry> {
     let (here, pods) = (node.clone(), Suspect::all(node, |_| true));
     let (pod, used) = blocking(move || {
+        let hoard = Hoard::largest(&here, shortage.signal);
         let uses = pods.into_iter().map(|pod| (pod.usage(&here, shortage.signal), pod));
+        let uses = uses.filter(|(used, pod)| {
+            !hoard.as_ref().is_some_and(|hoard| hoard.excuses(&pod.observed.key.tenant, *used))
+        });
         let (used, pod) = uses.max_by_key(|(used, pod)| {
             choice::guilt(&pod.desired, shortage.signal.resource(), *used)
         })?;
@@ -154,12 +160,11 @@ impl Suspect {
         node.pods.all().into_iter().filter_map(suspect).collect()
     }
 
-    /// Whether the pod's end is still undecided.
+    /// Whether an eviction would change anything. A pod may take years over any other end.
     fn is_open(entry: &Entry) -> bool {
         let observed = entry.observed.borrow();
         entry.desired.borrow().sentence.is_none()
-            && observed.verdict.is_none()
-            && (observed.is_active() || observed.ending.is_none())
+            && (observed.is_active() || observed.verdict.is_none() && observed.ending.is_none())
     }
 
     fn storage(&self, node: &Node) -> PodStorage {

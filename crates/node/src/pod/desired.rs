@@ -140,7 +140,7 @@ impl Desired {
                 .clone_from(&self.spec().runtime_class_name);
         }
         let newer = Self::new(pod);
-        let newer = if self.is_confined { rules::confine(newer) } else { newer };
+        let newer = if self.is_confined { rules::revise(self, newer) } else { newer };
         Self {
             deletion: newer.deletion.or(self.deletion),
             sentence: self.sentence.clone(),

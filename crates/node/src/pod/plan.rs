@@ -184,12 +184,11 @@ impl Planner<'_> {
             return Some(verdict);
         }
         let allowed = SignedDuration::from_secs(self.desired.spec().active_deadline_seconds?);
-        self.reached(self.observed.accepted + allowed.min(LONGEST_PERIOD)).then(|| {
-            Verdict::Failed {
+        self.reached(self.observed.accepted + allowed.clamp(SignedDuration::ZERO, LONGEST_PERIOD))
+            .then(|| Verdict::Failed {
                 reason: "DeadlineExceeded".into(),
                 message: "Pod was active on the node longer than the specified deadline".into(),
-            }
-        })
+            })
     }
 
     fn run(&mut self) {
@@ -335,11 +334,12 @@ impl Planner<'_> {
 
     fn end(&mut self, since: Timestamp) {
         let Self { desired, observed, .. } = *self;
-        let grace = match (&observed.verdict, desired.deletion) {
-            // The node needs what the pod holds, now.
-            (Some(verdict), _) if verdict.is_eviction() => SignedDuration::ZERO,
-            (_, Some(deletion)) => deletion.grace,
-            (_, None) => desired.grace(),
+        let is_evicted = observed.verdict.iter().chain(&desired.sentence).any(Verdict::is_eviction);
+        let grace = match desired.deletion {
+            // The node needs what the pod holds, now, even if it was ending already.
+            _ if is_evicted => SignedDuration::ZERO,
+            Some(deletion) => deletion.grace,
+            None => desired.grace(),
         };
         let is_sidecar =
             |name: &str| desired.member(name).is_some_and(|member| member.role == Role::Sidecar);
@@ -356,7 +356,7 @@ impl Planner<'_> {
             if container.running().is_none() {
                 continue;
             }
-            if turn || self.reached(since + grace.min(LONGEST_PERIOD)) {
+            if turn || self.reached(since + grace.clamp(SignedDuration::ZERO, LONGEST_PERIOD)) {
                 self.stop(member.name(), since, grace);
             }
             turn = false;

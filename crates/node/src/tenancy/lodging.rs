@@ -4,6 +4,7 @@
 //! that tenant as the daemon's death: its pods run on, and the next thread adopts them.
 
 use std::io;
+use std::panic::AssertUnwindSafe;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -13,6 +14,7 @@ use berth_network::tenant::Router;
 use berth_runtime::{Layout, Sandbox};
 use berth_state::{Durability, Record};
 use berth_tenancy::TenantId;
+use futures::FutureExt;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, oneshot, watch};
 
@@ -25,6 +27,7 @@ use crate::tenant::Tenant;
 use crate::volume::provisioned;
 use crate::{blocking, resources};
 
+const CRASHED: &str = "its thread has crashed";
 const NETWORK: [berth_runtime::Namespace; 1] = [berth_runtime::Namespace::Network];
 
 /// What a tenant's own tasks know of their place.
@@ -78,12 +81,15 @@ impl Lodger {
         let not_begun = || "cannot start its thread";
         let runtime = runtime.or_fault(Code::TenantUnavailable, not_begun)?;
         let serve = move || {
-            let outcome = runtime.block_on(async {
+            let work = async {
                 tokio::select! {
                     failed = api::serve_guest(node.clone(), name.clone(), lodging, uplink) => failed.map(drop),
                     _ = stopped => Ok(()),
                 }
-            });
+            };
+            let outcome = runtime
+                .block_on(AssertUnwindSafe(work).catch_unwind())
+                .unwrap_or_else(|_| Err(Fault::new(Code::TenantUnavailable, CRASHED)));
             // This waits for work on the disk, so that nothing is made after it has been removed.
             drop(runtime);
             node.pods.set_aside(&node.folder, &name);
@@ -112,7 +118,7 @@ impl Lodger {
     /// An `Err` is why it had stopped by itself.
     pub async fn stop(self) -> Result<(), Fault> {
         drop(self.running);
-        self.ended.await.or_fault(Code::TenantUnavailable, || "its thread has crashed")?
+        self.ended.await.or_fault(Code::TenantUnavailable, || CRASHED)?
     }
 }
 

@@ -22,8 +22,8 @@ use kube::api::{Patch, PatchParams};
 use serde_json::json;
 use tokio::sync::Notify;
 
-use self::lodging::{Lodger, Premises};
-pub use self::lodging::{Lodging, folder};
+use self::lodging::Lodger;
+pub use self::lodging::{Lodging, Premises, folder};
 use self::roster::Roster;
 pub use self::roster::Terms;
 use crate::key::TenantName;

@@ -2,6 +2,8 @@
 //!
 //! The tenant runs its API server, so nothing here relies on that having validated anything.
 
+use std::collections::HashSet;
+
 use berth_fault::Fault;
 use berth_tenancy::Rule;
 use k8s_openapi::api::core::v1::{
@@ -22,11 +24,12 @@ const APPARMOR_ANNOTATION: &str = "container.apparmor.security.beta.kubernetes.i
 pub fn confine(mut pod: Desired) -> Desired {
     pod.unsupported = breach(&pod).or(pod.unsupported.take());
     pod.is_confined = true;
+    keep_nameable(&mut pod.members, Member::name);
     let is_vm = pod.is_vm();
     let spec = pod.pod.spec.get_or_insert_default();
     // A pod that was running before its spec changed is still probed, measured and dialled.
     (spec.host_network, spec.host_pid, spec.host_ipc) = (None, None, None);
-    spec.volumes.iter_mut().for_each(|all| all.retain(|volume| is_plain_name(&volume.name)));
+    spec.volumes.iter_mut().for_each(|all| keep_nameable(all, |volume| &volume.name));
     spec.host_users = (!is_vm).then_some(false);
     // Or it could have another tenant's pods evicted in place of its own.
     spec.priority = spec.priority.map(|priority| priority.min(0));
@@ -36,6 +39,29 @@ pub fn confine(mut pod: Desired) -> Desired {
         security.sysctls = None;
     }
     pod
+}
+
+/// The next version of a confined pod, less the edits that upstream's API server would refuse and
+/// that admission has therefore not seen.
+pub fn revise(old: &Desired, mut new: Desired) -> Desired {
+    let (spec, was) = (new.pod.spec.get_or_insert_default(), old.spec().clone());
+    (spec.volumes, spec.overhead, spec.resources) = (was.volumes, was.overhead, was.resources);
+    let is_lasting = |member: &&Member| member.role != Role::Ephemeral;
+    let revised = |was: &Member| {
+        new.member(was.name()).filter(|is| is.role == was.role).unwrap_or(was).clone()
+    };
+    let lasting = old.members.iter().filter(is_lasting).map(revised);
+    let ephemeral = new.members.iter().filter(|member| !is_lasting(member)).cloned();
+    new.members = lasting.chain(ephemeral).collect();
+    let new = confine(new);
+    // What broke a rule may be what `old` no longer has.
+    Desired { unsupported: old.unsupported.clone().or(new.unsupported.clone()), ..new }
+}
+
+/// Each name becomes that of a folder.
+fn keep_nameable<T>(all: &mut Vec<T>, name: fn(&T) -> &str) {
+    let mut seen = HashSet::new();
+    all.retain(|each| is_plain_name(name(each)) && seen.insert(name(each).to_owned()));
 }
 
 /// An ephemeral container is checked by itself, so that it holds up no other.
@@ -145,8 +171,34 @@ mod tests {
 
         let volumes = json!([{"name": "../../other", "emptyDir": {}}]);
         let next = first.updated(pod(json!({}), json!({"hostNetwork": true, "volumes": volumes})));
-        assert!(!next.host_network() && next.spec().volumes == Some(Vec::new()));
+        assert!(!next.host_network() && next.spec().volumes.is_none());
         let summary = next.unsupported.unwrap().summary;
         assert_eq!(summary, "the tenant rule host-namespaces forbids spec.hostNetwork");
+    }
+
+    #[test]
+    fn an_edit_takes_no_room_that_was_not_admitted() {
+        let first = confine(Desired::new(pod(json!({}), json!({}))));
+        let much = json!({"requests": {"cpu": "90"}});
+        let edit = json!({
+            "overhead": {"cpu": "90"},
+            "resources": much,
+            "initContainers": [{"name": "more", "resources": much}],
+            "ephemeralContainers": [{"name": "debug"}],
+        });
+        let next = first.updated(pod(json!({}), edit));
+        assert_eq!(crate::resources::pod_request(&next, "cpu"), 0);
+        assert_eq!(Vec::from_iter(next.members.iter().map(Member::name)), ["main", "debug"]);
+    }
+
+    #[test]
+    fn each_name_is_that_of_one_folder() {
+        let spec = json!({
+            "volumes": [{"name": "../x"}, {"name": "x", "emptyDir": {}}, {"name": "x", "secret": {}}],
+            "ephemeralContainers": [{"name": "/etc"}, {"name": "main"}],
+        });
+        let pod = confine(Desired::new(pod(json!({}), spec)));
+        assert_eq!(json!(pod.spec().volumes), json!([{"name": "x", "emptyDir": {}}]));
+        assert_eq!(Vec::from_iter(pod.members.iter().map(|it| it.role)), [Role::App]);
     }
 }

@@ -26,6 +26,10 @@ pub struct File {
 /// Does nothing if the volume already holds exactly `files`. `group` may read them all.
 pub fn write(volume: &Path, files: &Files, group: Option<u32>) -> io::Result<()> {
     let mode = |file: &File| file.mode | if group.is_some() { 0o440 } else { 0 };
+    // These paths are safe only where no pod can write.
+    if volume.is_symlink() || berth_runtime::is_mount(volume) {
+        return Err(io::Error::other("the pod has had a volume of another kind by this name"));
+    }
     let old = fs::read_link(volume.join(CURRENT)).ok();
     let unchanged = |old: &PathBuf| {
         let mut found = Files::new();

@@ -66,6 +66,7 @@ impl Volumes {
 pub async fn write(pod: PodContext, mut volumes: Volumes) -> Result<Volumes, Fault> {
     pod.check_rules(None)?;
     let mut first_fault = None;
+    let mut room = if pod.desired.is_confined { projected::TENANT_ROOM } else { usize::MAX };
     for volume in pod.desired.spec().volumes.iter().flatten() {
         // As with the kubelet, a volume that nothing mounts cannot hold the pod.
         if volume.image.is_some()
@@ -74,7 +75,7 @@ pub async fn write(pod: PodContext, mut volumes: Volumes) -> Result<Volumes, Fau
             continue;
         }
         // One broken volume must not keep another's token from being renewed.
-        match write_one(&pod, volume, &volumes).await {
+        match write_one(&pod, volume, &volumes, &mut room).await {
             Ok(place) => drop(volumes.places.insert(volume.name.clone(), place)),
             Err(fault) => {
                 let summary = format!(
@@ -88,9 +89,15 @@ pub async fn write(pod: PodContext, mut volumes: Volumes) -> Result<Volumes, Fau
     first_fault.map_or(Ok(volumes), Err)
 }
 
-async fn write_one(pod: &PodContext, volume: &Volume, volumes: &Volumes) -> Result<Place, Fault> {
+async fn write_one(
+    pod: &PodContext,
+    volume: &Volume,
+    volumes: &Volumes,
+    room: &mut usize,
+) -> Result<Place, Fault> {
     let unwritable = || "cannot write it";
-    if let Some(files) = projected::files(pod, volume, &volumes.tokens).await? {
+    if let Some(files) = projected::files(pod, volume, &volumes.tokens, *room).await? {
+        *room -= files.values().map(|file| file.bytes.len()).sum::<usize>();
         let (path, group) = (pod.folder.memory_volume(&volume.name), ownership::fs_group(pod));
         let place = Place { path: path.clone(), read_only: true };
         blocking(move || atomic::write(&path, &files, group))

@@ -16,6 +16,9 @@ use crate::container::downward;
 use crate::pod::PodContext;
 use crate::source::{DataKind, Token};
 
+/// For all the files of a pod outside `system`. They are in the node's memory, and not the pod's.
+pub const TENANT_ROOM: usize = 16 << 20;
+
 /// A pod's tokens. Clones share them, so a pod that another volume holds up does not ask for new
 /// ones at each try.
 #[derive(Clone, Default)]
@@ -54,16 +57,18 @@ impl Tokens {
     }
 }
 
-/// `None` for a volume of another kind.
+/// `None` for a volume of another kind. They may have `room` bytes together.
 pub async fn files(
     pod: &PodContext,
     volume: &Volume,
     tokens: &Tokens,
+    room: usize,
 ) -> Result<Option<Files>, Fault> {
     let projection = |mode: Option<i32>| Projection {
         pod,
         default_mode: mode.unwrap_or(0o644),
         files: Files::new(),
+        room,
     };
     let mut into;
     if let Some(map) = &volume.config_map {
@@ -91,6 +96,7 @@ struct Projection<'a> {
     pod: &'a PodContext,
     default_mode: i32,
     files: Files,
+    room: usize,
 }
 
 impl Projection<'_> {
@@ -164,6 +170,12 @@ impl Projection<'_> {
             )
             .fix("give the item a relative path without '..'"));
         }
+        self.room = self.room.checked_sub(bytes.len()).ok_or_else(|| {
+            let summary =
+                format!("a tenant's pod may have {} MiB of such files", TENANT_ROOM >> 20);
+            Fault::new(Code::VolumeSetupFailed, summary)
+                .fix("put large files in an image or a claim")
+        })?;
         let file = File {
             bytes,
             mode: mode.unwrap_or(self.default_mode).cast_unsigned() & 0o777,

@@ -41,8 +41,9 @@ pub async fn nodes(
     let mut granted = host.members().await;
     granted.retain(|_, node| kept.spec.has_pool(node.pool.as_ref()));
     // Before anything is asked of its API server, which may not answer.
-    let dismissed =
-        Vec::from_iter(kept.nodes.extract_if(.., |name, _| !granted.contains_key(name)));
+    let dismissed = kept.nodes.extract_if(.., |name, _| !granted.contains_key(name));
+    kept.dismissed.extend(dismissed.map(|(name, _)| name));
+    kept.dismissed.retain(|name| !granted.contains_key(name));
     host.keep(kept)?;
 
     let mut stale = BTreeMap::new();
@@ -61,11 +62,13 @@ pub async fn nodes(
             host.keep(kept)?;
         }
     }
-    if !dismissed.is_empty() {
+    if !kept.dismissed.is_empty() {
         sleep(NOTICE).await;
-    }
-    for (name, _) in dismissed {
-        ask(api.forget_node(&name), &format!("delete the Node {name}")).await?;
+        for name in &kept.dismissed {
+            ask(api.forget_node(name), &format!("delete the Node {name}")).await?;
+        }
+        kept.dismissed.clear();
+        host.keep(kept)?;
     }
 
     let deadline = Instant::now() + WATCH;

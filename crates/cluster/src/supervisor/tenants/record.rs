@@ -1,6 +1,6 @@
 //! What lasts of a tenant. It is written before anything else is made, and removed last.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::PathBuf;
 
@@ -31,6 +31,8 @@ pub struct Kept {
     pub is_founded: bool,
     pub is_deleted: bool,
     pub nodes: BTreeMap<String, Enrolment>,
+    /// Nodes that no longer serve it, and that its API server may still have.
+    pub dismissed: BTreeSet<String>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -93,6 +95,7 @@ impl Host {
             port: None,
             is_founded: false,
             is_deleted: false,
+            dismissed: BTreeSet::new(),
             nodes: BTreeMap::new(),
         };
         self.keep(&kept).map(|()| kept)
