@@ -90,7 +90,10 @@ impl Lab {
     /// Waits until the guest has booted, and returns its pod.
     #[track_caller]
     fn await_boot(&self, name: &str) -> Value {
-        await_text(READY, || self.kubectl(&format!("logs {name}")));
+        eventually(READY, || match parts(self.kubectl(&format!("logs {name}"))).1 {
+            log if log.contains(READY) => Ok(()),
+            log => Err(log + &self.kube.get(&format!("pod/{name}"))["status"].to_string()),
+        });
         self.kube.await_field(&format!("pod/{name}"), "/status/containerStatuses/0/ready", true)
     }
 
@@ -190,12 +193,13 @@ fn a_vm_is_a_pod_of_a_cluster() {
 }
 
 fn has_what_the_pod_asks(lab: &Lab) {
-    let script = r#"nproc; dmesg | sed -n 's|.*Memory: .*/\(16\)....K available.*|\1|p'
+    let script = r#"cat /sys/devices/system/cpu/present
+        dmesg | sed -n 's|.*Memory: .*/\(16\)....K available.*|\1|p'
         cd /sys/block; ls -d sd? | wc -l
         disk() { grep -l $1 sd?/device/vpd_pg80 | cut -d/ -f1; }
         cat $(disk scratch)/size
         mkdir /tmp/m; mount -t iso9660 -o ro /dev/$(disk motto) /tmp/m; cat /tmp/m/words"#;
-    assert_eq!(lab.ssh("web", script), "2\n16\n3\n32768\nahoy");
+    assert_eq!(lab.ssh("web", script), "0-1\n16\n3\n32768\nahoy");
 
     let pod = lab.kube.get("pod/web");
     if controls::condition(&pod, "berth/VmRunning")["message"] != "KVM" {
