@@ -59,18 +59,59 @@ def enter_network(marker: str) -> None:
     raise RuntimeError(f"no process has the argument {marker}")
 
 
+def start_pod(api: Api, namespace: str, name: str, node: str, image: str) -> Pod:
+    marker, core = f"{namespace}-{name}", f"/api/v1/namespaces/{namespace}"
+    container = {
+        "name": "idle",
+        "image": image,
+        "imagePullPolicy": "IfNotPresent",
+        "command": ["sh", "-c", "trap 'exit 0' TERM; sleep 3600 & wait", marker],
+    }
+    spec = {"nodeName": node, "containers": [container]}
+    api.call("POST", f"{core}/pods", {"metadata": {"name": name}, "spec": spec})
+    path = f"{core}/pods/{name}"
+    wait_until(f"the pod {name}", lambda: is_ready(api.call("GET", path)))
+    return Pod(api.call("GET", path)["status"]["podIP"], marker)
+
+
+def stream(client: Pod, server: Pod) -> float:
+    """Gigabits a second."""
+    block = bytearray(1 << 20)
+
+    def send() -> None:
+        with socket.create_connection((server.address, PORT), timeout=10) as connection:
+            connection.settimeout(None)
+            data, deadline = bytes(block), now() + STREAM_SECONDS
+            while now() < deadline:
+                connection.sendall(data)
+
+    sent = client.thread.submit(send)
+    if not select.select([server.listener], [], [], 10)[0]:
+        raise TimeoutError("the pods cannot reach each other")
+    with server.listener.accept()[0] as connection:
+        began = now()
+        received = sum(iter(lambda: connection.recv_into(block), 0))
+        seconds = now() - began
+    sent.result()
+    return 8e-9 * received / seconds
+
+
 class Bench:
     def __init__(self, api: Api, namespace: str, options: argparse.Namespace) -> None:
-        self.api, self.namespace, self.options = api, namespace, options
+        self.api, self.options = api, options
         self.core = f"/api/v1/namespaces/{namespace}"
         self.slices = f"/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices"
-        self.client, *self.backends = map(self.start_pod, ("client", "one", "two"))
+        self.client, *self.backends = (
+            start_pod(api, namespace, name, options.node, options.image)
+            for name in ("client", "one", "two")
+        )
         self.services = 0
         self.address = self.add_service("measured", [self.backends[0].address])
         self.await_backend(self.address)
 
     def run(self) -> Object:
-        streams = [(self.stream(self.backends[0]), self.stream(self.client)) for _ in range(60)]
+        client, server = self.client, self.backends[0]
+        streams = [(stream(client, server), stream(client, client)) for _ in range(60)]
         result = {
             "throughput": against_control(streams),
             "back_to_back": summary([self.change(0) for _ in range(20)]),
@@ -83,20 +124,6 @@ class Bench:
                 "connection": self.connections(),
             }
         return result
-
-    def start_pod(self, name: str) -> Pod:
-        marker = f"{self.namespace}-{name}"
-        container = {
-            "name": "idle",
-            "image": self.options.image,
-            "imagePullPolicy": "IfNotPresent",
-            "command": ["sh", "-c", "trap 'exit 0' TERM; sleep 3600 & wait", marker],
-        }
-        spec = {"nodeName": self.options.node, "containers": [container]}
-        self.api.call("POST", f"{self.core}/pods", {"metadata": {"name": name}, "spec": spec})
-        path = f"{self.core}/pods/{name}"
-        wait_until(f"the pod {name}", lambda: is_ready(self.api.call("GET", path)))
-        return Pod(self.api.call("GET", path)["status"]["podIP"], marker)
 
     def add_service(self, name: str, addresses: list[str]) -> str:
         """Return its address. It has no selector, so no controller is timed."""
@@ -174,27 +201,6 @@ class Bench:
             return [(once(self.address), once(self.client.address)) for _ in range(5000)]
 
         return against_control(self.client.thread.submit(pairs).result())
-
-    def stream(self, server: Pod) -> float:
-        """Gigabits a second, from the client."""
-        block = bytearray(1 << 20)
-
-        def send() -> None:
-            with socket.create_connection((server.address, PORT), timeout=10) as connection:
-                connection.settimeout(None)
-                data, deadline = bytes(block), now() + STREAM_SECONDS
-                while now() < deadline:
-                    connection.sendall(data)
-
-        sent = self.client.thread.submit(send)
-        if not select.select([server.listener], [], [], 10)[0]:
-            raise TimeoutError("the pods cannot reach each other")
-        with server.listener.accept()[0] as connection:
-            began = now()
-            received = sum(iter(lambda: connection.recv_into(block), 0))
-            seconds = now() - began
-        sent.result()
-        return 8e-9 * received / seconds
 
 
 def against_control(pairs: list[tuple[float, float]]) -> Object:
