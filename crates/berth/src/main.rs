@@ -69,7 +69,7 @@ fn leave_quietly_on_closed_output() {
     }));
 }
 
-/// Runs `future` on this thread. The node relies on that: its tasks never run at the same time.
+/// Runs `future` on this thread. The node relies on that: one tenant's tasks never run at once.
 fn block_on<T>(future: impl Future<Output = T>) -> T {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()

@@ -169,5 +169,7 @@ fn machine(node: &Node) -> Machine {
     let address = internal.filter_map(|each| each.address.parse::<Ipv4Addr>().ok()).next();
     let kubelet = status.daemon_endpoints.and_then(|endpoints| endpoints.kubelet_endpoint);
     let port = kubelet.and_then(|endpoint| endpoint.port.try_into().ok());
+    // A tenant's pods are refused there.
+    let port = port.filter(|&port| !berth_tenancy::TenantId::reserves(port));
     Machine { name: node.name_any(), address, port }
 }

@@ -11,6 +11,7 @@ use crate::kube::Kube;
 pub fn check(estate: &Estate) {
     fields_are_refused(&estate.a);
     pods_are_confined(estate);
+    inputs_are_bounded(&estate.a);
     volumes_are_their_own(estate);
     kubelets_tell_only_of_their_own(estate);
     images_are_their_own(estate);
@@ -75,6 +76,25 @@ fn pods_are_confined(estate: &Estate) {
     assert_eq!(system, "0 0 4294967295 Seccomp: 0\n");
     assert_eq!([a, b], ["0 1879113728 65536 Seccomp: 2\n", "0 1879179264 65536 Seccomp: 2\n"]);
     assert_eq!(estate.a.get("pod/web")["spec"].get("hostUsers"), None);
+}
+
+/// One small pod can name a large value any number of times.
+fn inputs_are_bounded(kube: &Kube) {
+    let data = json!({"key": "x".repeat(100_000)});
+    let items = (0..200).map(|index| json!({"key": "key", "path": index.to_string()}));
+    let files = json!({
+        "volumes": [{"name": "all", "configMap": {"name": "large", "items": Vec::from_iter(items)}}],
+        "container": {"volumeMounts": [{"name": "all", "mountPath": "/all"}]},
+    });
+    let source = json!({"configMapRef": {"name": "large"}});
+    kube.apply(list([
+        json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "large"}, "data": data}),
+        pod("files", "true", files),
+        pod("variables", "true", json!({"container": {"envFrom": vec![source; 100]}})),
+    ]));
+    await_event(kube, "files", "a tenant's pod may have 16 MiB of such files");
+    await_event(kube, "variables", "its variables have more than 6 MiB");
+    kube.run("delete pod files variables");
 }
 
 fn claim(name: &str, mut spec: Value) -> Value {
@@ -210,6 +230,8 @@ fn images_are_their_own(Estate { host, a, b, .. }: &Estate) {
     a.apply(of("inner", &format!("{}/any", inner.host())));
     await_refusal(a, "inner", "node-services");
     assert!(!inner.log().contains("/v2/"), "{}", inner.log());
-    a.run("delete pod private inner");
+    a.apply(of("office", "192.168.77.1:5000/any"));
+    await_refusal(a, "office", "outside-vpc");
+    a.run("delete pod private inner office");
     b.run("delete pod private");
 }

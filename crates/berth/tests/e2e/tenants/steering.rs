@@ -110,6 +110,8 @@ fn nodes_are_where_system_says(estate: &Estate) {
 
 fn services_steer_no_one_else(Estate { system, a, b, .. }: &Estate) {
     let host = HOST_ADDRESS.to_string();
+    let server = system.get("tenant/a")["status"]["server"].take();
+    let (control_plane, _) = server.as_str().unwrap().split_once(':').unwrap();
     let ports = json!([{"port": 7005, "targetPort": 80}]);
     a.apply(list([
         service(
@@ -117,7 +119,7 @@ fn services_steer_no_one_else(Estate { system, a, b, .. }: &Estate) {
             json!({"selector": {"app": "web"}, "externalIPs": [host], "ports": ports}),
         ),
         service("private", json!({})),
-        slice("private", "10.248.0.1", 6443),
+        slice("private", control_plane, 6443),
         slice("kubernetes", &host, 7006),
     ]));
     await_page(a, &format!("{host}:7005"), "a");

@@ -32,7 +32,7 @@ pub fn check(estate: &Estate) {
     succeeded(feed(&mut estate.command("apply --cluster dev -f -"), fixed.to_string()));
     assert_eq!(address_of(b, "fixed"), "10.50.0.1");
     await_page(b, "10.50.0.1", "fixed");
-    await_output(&mut in_pod(a, "client", "wget -qO- 10.50.0.1"), "Connection refused");
+    await_output(&mut in_pod(a, "client", "wget -qO- 10.50.0.1"), "can't connect");
 
     // The subnet has room for five more.
     let names = [0, 1, 2, 3, 4].map(|index| format!("blue-{index}"));
