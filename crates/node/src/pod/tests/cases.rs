@@ -204,6 +204,17 @@ fn the_deadline_fails_the_pod() {
 }
 
 #[test]
+fn an_eviction_cuts_short_a_long_grace_period() {
+    let spec = json!({"activeDeadlineSeconds": i64::MIN, "terminationGracePeriodSeconds": 9000});
+    let mut machine = running(json!({}));
+    machine.desired = pod(spec);
+    check(&mut machine, "Running: stop app by 9000, wake at 9000");
+    let reason = crate::pod::Verdict::EVICTED.into();
+    machine.desired.sentence = Some(crate::pod::Verdict::Failed { reason, message: String::new() });
+    check(&mut machine, "Running: stop app by 2, wake at 2");
+}
+
+#[test]
 fn a_resize_restarts_only_where_its_policy_asks() {
     let policy = json!([{"resourceName": "memory", "restartPolicy": "RestartContainer"}]);
     let sized = |cpu: &str, memory: &str| {
