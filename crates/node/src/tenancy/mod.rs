@@ -66,13 +66,13 @@ pub async fn serve(system: &Tenant, server: Option<Ipv4Addr>) {
             }
 
             tokio::select! {
-                                Ok(()) = charter.changed() => {}
-                                () = nodes.changed() => {}
-                                () = ranges.changed() => {}
-                                // After a repair.
-                                _ = network.changed() => landlord.gate = None,
-                                () = landlord.departure.notified() => {}
-                                () = tokio::time::sleep(RETRY), if fault.is_some() => {}
+                Ok(()) = charter.changed() => {}
+                () = nodes.changed() => {}
+                () = ranges.changed() => {}
+                // After a repair.
+                _ = network.changed() => landlord.gate = None,
+                () = landlord.departure.notified() => {}
+                () = tokio::time::sleep(RETRY), if fault.is_some() => {}
             }
         }
     };
