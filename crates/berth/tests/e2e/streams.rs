@@ -82,7 +82,7 @@ fn start(kube: &Kube, pod: Value) {
 
 /// The pipes, terminals and logs that the node's daemon has open.
 fn held_by_the_node() -> Vec<String> {
-    let [node] = pids(&["node", "--node-name"])[..] else { panic!("there is not just one node") };
+    let [node] = pids(&["--node-name"])[..] else { panic!("there is not just one node") };
     let descriptors = std::fs::read_dir(format!("/proc/{node}/fd")).unwrap().flatten();
     let targets = descriptors.filter_map(|each| std::fs::read_link(each.path()).ok());
     let targets = targets.map(|target| target.display().to_string());

@@ -14,8 +14,12 @@ const PRIVATE: &str = "192.168.77.1";
 const LINK_LOCAL: &str = "169.254.7.7";
 
 pub fn check(estate: &Estate) {
-    sh(&format!("ip address add {PRIVATE}/32 dev eth0; ip address add {LINK_LOCAL}/32 dev eth0"));
+    let change = |verb| {
+        sh(&format!("for it in {PRIVATE} {LINK_LOCAL}; do ip address {verb} $it/32 dev eth0; done"))
+    };
+    change("add");
     ways_out(estate);
+    change("delete");
     forged_sources(estate);
     forged_tunnel_headers(estate);
 }

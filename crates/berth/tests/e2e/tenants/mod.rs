@@ -34,6 +34,17 @@ struct Estate {
 
 #[test]
 fn tenants_share_nodes_and_nothing_else() {
+    check_an_estate(|_| {});
+}
+
+#[test]
+#[ignore = "starts three control planes twice: run `make test-tenants`"]
+fn tenants_outlast_trouble_and_leave_nothing() {
+    check_an_estate(life::check);
+}
+
+/// `finish` takes up what the other checks have left.
+fn check_an_estate(finish: fn(&Estate)) {
     sealed(|| {
         let host = Host::new();
         run(host.berth(&["image", "import"]).arg(images::nginx_archive()));
@@ -53,7 +64,7 @@ fn tenants_share_nodes_and_nothing_else() {
         subnets::check(&estate);
         room::check(&estate);
         webhook::check(&estate.a);
-        life::check(&estate);
+        finish(&estate);
 
         estate.berth("cluster delete dev");
         assert_leaves(&before);
