@@ -303,8 +303,9 @@ impl View<'_> {
     fn container(&self, member: &Member) -> ContainerStatus {
         let container = self.observed.container(member.name());
         let (run, previous) = (container.run.as_ref(), container.previous.as_ref());
-        let restarts =
-            self.observed.ending.is_none() && plan::wants_to_run(self.desired, member, container);
+        // A launch that began before the pod's end is seen through.
+        let may_start = self.observed.ending.is_none() || container.launching.is_some();
+        let restarts = may_start && plan::wants_to_run(self.desired, member, container);
         let waiting = |(reason, message): (&str, Option<String>)| ContainerState {
             waiting: Some(ContainerStateWaiting { reason: Some(reason.into()), message }),
             ..ContainerState::default()

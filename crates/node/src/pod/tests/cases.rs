@@ -215,6 +215,21 @@ fn an_eviction_cuts_short_a_long_grace_period() {
 }
 
 #[test]
+fn a_container_that_is_being_launched_as_the_pod_ends_is_not_shown_as_done() {
+    let mut machine = running(json!({"restartPolicy": "OnFailure"}));
+    machine.desired.members[0].spec.image = Some("image:2".into());
+    check(&mut machine, "Running: stop app by 30, wake at 30");
+    machine.exit("app", 0);
+    while !machine.begin_all(|_, _| {}).contains(&Step::Launch("app".into())) {
+        machine.end(0, true);
+    }
+    machine.delete(5);
+    machine.begin_all(|_, _| {});
+    let state = machine.status().container_statuses.unwrap().remove(0).state.unwrap();
+    assert!(state.waiting.is_some(), "{state:?}");
+}
+
+#[test]
 fn a_resize_restarts_only_where_its_policy_asks() {
     let policy = json!([{"resourceName": "memory", "restartPolicy": "RestartContainer"}]);
     let sized = |cpu: &str, memory: &str| {
