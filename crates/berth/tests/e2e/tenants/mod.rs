@@ -3,6 +3,7 @@
 mod border;
 mod cold_starts;
 mod external;
+mod flood;
 mod life;
 mod ports;
 mod room;
