@@ -148,23 +148,31 @@ fn a_token_that_expires_in_a_pull_is_renewed() {
     });
 }
 
+/// A registry with `app:1`, and the address of a front that wants a password and then redirects to
+/// `storage_host`, which refuses any.
+pub fn redirecting_registry(storage_host: &str) -> (Registry, String) {
+    let registry = Registry::start();
+    registry.push(&archive_of("x"), "app:1");
+    let upstream = registry.host();
+    let storage = serve(move |request| match request.headers.get("authorization") {
+        Some(_) => request.respond("400 Bad Request", ""),
+        None => request.send(&request.ask(&upstream)),
+    });
+    let storage = storage.replace("127.0.0.1", storage_host);
+    let front = serve(move |request| {
+        let status = match request.headers.get("authorization") {
+            Some(_) => format!("307 Moved\r\nLocation: http://{storage}{}", &request.line[4..]),
+            None => "401 Unauthorized\r\nWWW-Authenticate: Basic realm=\"front\"".into(),
+        };
+        request.respond(&status, "");
+    });
+    (registry, front)
+}
+
 #[test]
 fn a_password_does_not_follow_a_redirect() {
     sealed(|| {
-        let registry = Registry::start();
-        registry.push(&archive_of("x"), "app:1");
-        let upstream = registry.host();
-        let storage = serve(move |request| match request.headers.get("authorization") {
-            Some(_) => request.respond("400 Bad Request", ""),
-            None => request.send(&request.ask(&upstream)),
-        });
-        let front = serve(move |request| {
-            let status = match request.headers.get("authorization") {
-                Some(_) => format!("307 Moved\r\nLocation: http://{storage}{}", &request.line[4..]),
-                None => "401 Unauthorized\r\nWWW-Authenticate: Basic realm=\"front\"".into(),
-            };
-            request.respond(&status, "");
-        });
+        let (_registry, front) = redirecting_registry("127.0.0.1");
         let node = Node::new().with_login(&front, login("secret"));
         assert_eq!(content(&node.pull(&format!("{front}/app:1")).unwrap()), "x");
     });

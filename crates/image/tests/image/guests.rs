@@ -12,9 +12,10 @@ use berth_rig::web::certificates;
 use berth_rig::{run, scratch, sealed};
 use serde_json::json;
 
+use crate::auth::redirecting_registry;
 use crate::fixtures::*;
 use crate::server::serve;
-use crate::transport::tls_options;
+use crate::transport::mutual_tls_registry;
 
 /// A listener at [`BARRED`], which nothing should reach.
 struct Trap {
@@ -137,21 +138,7 @@ fn a_layer_is_not_fetched_from_a_barred_address() {
 fn an_allowed_redirect_is_followed_without_the_password() {
     sealed(|| {
         name_hosts();
-        let registry = Registry::start();
-        registry.push(&archive_of("x"), "app:1");
-        let upstream = registry.host();
-        let storage = serve(move |request| match request.headers.get("authorization") {
-            Some(_) => request.respond("400 Bad Request", ""),
-            None => request.send(&request.ask(&upstream)),
-        });
-        let storage = storage.replace("127.0.0.1", "open.test");
-        let front = serve(move |request| {
-            let status = match request.headers.get("authorization") {
-                Some(_) => format!("307 Moved\r\nLocation: http://{storage}{}", &request.line[4..]),
-                None => "401 Unauthorized\r\nWWW-Authenticate: Basic realm=\"front\"".into(),
-            };
-            request.respond(&status, "");
-        });
+        let (_registry, front) = redirecting_registry("open.test");
         let node = Node::guest().with_login(&front, json!({"auth": "bWU6c2VjcmV0"}));
         assert_eq!(content(&node.pull_as("a", &format!("{front}/app:1")).unwrap()), "x");
     });
@@ -238,12 +225,7 @@ fn a_guest_has_only_its_own_logins() {
 fn a_guest_shows_no_client_certificate() {
     sealed(|| {
         let certificates = certificates();
-        let (at, mut options) = (certificates.display(), tls_options(&certificates));
-        options.environment.push(("REGISTRY_HTTP_TLS_CLIENTCAS", format!("[{at}/ca.crt]")));
-        let registry = Registry::start_with(options);
-        inside(&certificates, "rm ca.key");
-        let source = format!("oci-archive:{}", archive_of("x").display());
-        let image = registry.copy(&source, "app:1", &[&format!("--dest-cert-dir={at}")]);
+        let (at, (registry, image)) = (certificates.display(), mutual_tls_registry(&certificates));
         let check = |yaml: &str| {
             let refused = Node::guest().with_registries(yaml).pull_as("a", &image);
             assert_fault(refused, Code::RegistryUnreachable, &registry.host());

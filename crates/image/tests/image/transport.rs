@@ -17,7 +17,7 @@ use serde_json::json;
 use crate::fixtures::*;
 use crate::server::{Request, serve};
 
-pub fn tls_options(certificates: &Path) -> Options {
+fn tls_options(certificates: &Path) -> Options {
     let file = |name| certificates.join(name).display().to_string();
     let environment = vec![
         ("REGISTRY_HTTP_TLS_CERTIFICATE", file("leaf.cert")),
@@ -53,16 +53,22 @@ fn a_private_ca_is_trusted_only_once_it_is_named() {
     });
 }
 
+/// A registry that wants a client certificate, and its one image.
+pub fn mutual_tls_registry(certificates: &Path) -> (Registry, String) {
+    let (at, mut options) = (certificates.display(), tls_options(certificates));
+    options.environment.push(("REGISTRY_HTTP_TLS_CLIENTCAS", format!("[{at}/ca.crt]")));
+    let registry = Registry::start_with(options);
+    inside(certificates, "rm ca.key");
+    let source = format!("oci-archive:{}", archive_of("x").display());
+    let image = registry.copy(&source, "app:1", &[&format!("--dest-cert-dir={at}")]);
+    (registry, image)
+}
+
 #[test]
 fn a_client_certificate_is_shown() {
     sealed(|| {
         let certificates = certificates();
-        let (at, mut options) = (certificates.display(), tls_options(&certificates));
-        options.environment.push(("REGISTRY_HTTP_TLS_CLIENTCAS", format!("[{at}/ca.crt]")));
-        let registry = Registry::start_with(options);
-        inside(&certificates, "rm ca.key");
-        let source = format!("oci-archive:{}", archive_of("x").display());
-        let image = registry.copy(&source, "app:1", &[&format!("--dest-cert-dir={at}")]);
+        let (at, (registry, image)) = (certificates.display(), mutual_tls_registry(&certificates));
         let trusting = format!("ca_file: {at}/ca.crt");
         assert_fault(with_tls(&trusting).pull(&image), Code::RegistryUnreachable, &registry.host());
         let node =
