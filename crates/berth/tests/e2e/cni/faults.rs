@@ -150,11 +150,11 @@ fn nothing_serves_the_api_address(site: &Site) {
 }
 
 fn calls_have_what_plugins_expect(site: &Site) {
-    let last = |verb| -> Value {
-        serde_json::from_str(&site.sh(&format!("cat /run/shim/{verb}.json"))).unwrap()
+    let last = |call| -> Value {
+        serde_json::from_str(&site.sh(&format!("cat /run/shim/{call}.json"))).unwrap()
     };
     let uid = site.kube.get("pod/anchor")["metadata"]["uid"].take();
-    let (uid, environment) = (uid.as_str().unwrap(), site.sh("cat /run/shim/ADD.env"));
+    let (uid, environment) = (uid.as_str().unwrap(), site.sh("cat /run/shim/ADD.anchor.env"));
     let id = environment.lines().find_map(|line| line.strip_prefix("CNI_CONTAINERID=")).unwrap();
     let arguments = format!(
         "CNI_ARGS=IgnoreUnknown=1;K8S_POD_NAMESPACE=default;K8S_POD_NAME=anchor;\
@@ -162,19 +162,19 @@ fn calls_have_what_plugins_expect(site: &Site) {
     );
     assert_has(&environment, &[&arguments, &format!("CNI_NETNS=/var/run/netns/cni-{id}\n")]);
     assert!(!environment.contains("PROXY"), "{environment}");
-    let given = last("ADD")["runtimeConfig"].take();
+    let given = last("ADD.anchor")["runtimeConfig"].take();
     assert_eq!(given["dns"]["servers"], json!(["10.96.0.10"]));
     assert_has(given["cgroupPath"].as_str().unwrap(), &[uid]);
     assert_has(&given["io.kubernetes.cri.pod-annotations"].to_string(), &["last-applied"]);
 
     site.sh("rm /run/shim/GC.json");
     site.kill_daemon();
-    site.await_sh("[ -s /run/shim/GC.json -a -s /run/shim/CHECK.json ]");
+    site.await_sh("[ -s /run/shim/GC.json -a -s /run/shim/CHECK.anchor.json ]");
     assert_eq!(
         last("GC")["cni.dev/valid-attachments"],
         json!([{"containerID": id, "ifname": "eth0"}])
     );
-    assert_has(&last("CHECK")["prevResult"]["ips"].to_string(), &["10.244.0."]);
+    assert_has(&last("CHECK.anchor")["prevResult"]["ips"].to_string(), &["10.244.0."]);
 
     inject(site, "STATUS", "fail 50 'the agent is still starting'");
     let message = site.await_condition("NetworkUnavailable", "True", "CniPluginFailed");
@@ -256,7 +256,7 @@ fn a_del_is_owed(site: &Site) {
     heal(site);
     site.await_running("second");
     site.sh(&format!("! ls {LEASES}/{address}"));
-    assert_has(&site.sh("cat /run/shim/DEL.json"), &["prevResult", &address]);
+    assert_has(&site.sh("cat /run/shim/DEL.second.json"), &["prevResult", &address]);
     site.install("/opt/cni/bin/shim", include_str!("shim"));
     site.await_event("dev-node-0", "PodNetworkReleased", &["default/patient"]);
 }
