@@ -74,7 +74,11 @@ fn programs_that_cannot_run(site: &Site) {
     site.start("first");
     let held = |reason, words: &[&str]| {
         site.await_held("first", reason, words);
-        assert_has(&site.await_condition("Ready", "False", reason), words);
+        // The node may still show the fault before, under the same reason.
+        eventually(&format!("the node to give {words:?}"), || {
+            let message = site.await_condition("Ready", "False", reason);
+            words.iter().all(|word| message.contains(word)).then_some(()).ok_or(message)
+        });
     };
     site.install(CONFIG, "{\"name\": \"pods\",}");
     held("CniConfigInvalid", &[CONFIG, "trailing comma at line 1"]);
@@ -99,6 +103,7 @@ fn programs_that_cannot_run(site: &Site) {
     site.install("/opt/cni/bin/host-local", patched("host-local", b"/ld-linux", b"/ld-other"));
     site.install("/opt/cni/bin/ptp", reference("ptp"));
     held("CniBinaryMissingLoader", &["/opt/cni/bin/host-local exists", "/ld-other"]);
+    site.await_event("first", "FailedCreatePodSandBox", &["host-local exists"]);
     assert_has(&site.kube.run("describe pod first"), &["host-local exists", "Fix: use a static"]);
 
     site.install("/opt/cni/bin/host-local", reference("host-local"));
