@@ -74,12 +74,13 @@ pub fn pids(words: &[&str]) -> Vec<u32> {
 /// Kills the one process whose command line has `words`, and waits until it is gone.
 #[track_caller]
 pub fn kill(words: &[&str]) {
-    let found = pids(words);
-    assert_eq!(found.len(), 1, "processes with {words:?}");
-    sh(&format!("kill -9 {}", found[0]));
-    eventually("it to die", || {
-        (!pids(words).contains(&found[0])).then_some(()).ok_or(String::new())
+    // It may be yet to start, and a child that it forks has its command line for a moment.
+    let pid = eventually(&format!("one process with {words:?}"), || match pids(words)[..] {
+        [pid] => Ok(pid),
+        ref found => Err(format!("{found:?}")),
     });
+    sh(&format!("kill -9 {pid}"));
+    eventually("it to die", || (!pids(words).contains(&pid)).then_some(()).ok_or(String::new()));
 }
 
 impl Host {

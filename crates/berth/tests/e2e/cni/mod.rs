@@ -5,7 +5,7 @@ mod installed;
 
 use std::path::Path;
 
-use berth_rig::{eventually, run, sh};
+use berth_rig::{eventually, run};
 use serde_json::{Value, json};
 
 use crate::host::{self, Host, feed, succeeded};
@@ -125,12 +125,6 @@ impl Site {
 
     /// The supervisor starts the next.
     fn kill_daemon(&self) {
-        // For a moment, a plugin that is being started has the daemon's command line.
-        let daemon =
-            eventually("one daemon", || match host::pids(&["--node-name", "dev-node-0"])[..] {
-                [daemon] => Ok(daemon),
-                ref found => Err(format!("{found:?}")),
-            });
-        sh(&format!("kill -9 {daemon}"));
+        host::kill(&["--node-name", "dev-node-0"]);
     }
 }
