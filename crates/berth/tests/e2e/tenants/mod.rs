@@ -84,8 +84,9 @@ fn server(name: &str, index: u8, word: &str, mut patch: Value) -> Value {
 
 /// The network of the [`server`] of that name and word.
 fn network_of(name: &str, word: &str) -> Namespace {
+    // The oldest, since httpd forks a brief child for each request.
     let pid = eventually("its process", || {
-        pids(&["-r", &format!("{word}-{name}")]).pop().ok_or(name.into())
+        pids(&["-r", &format!("{word}-{name}")]).into_iter().min().ok_or(name.into())
     });
     Namespace::open(format!("/proc/{pid}/ns/net")).unwrap()
 }
