@@ -20,6 +20,8 @@ fn a_vm_takes_the_network_that_a_plugin_gives() {
             }]});
             let install = "cd /etc/cni/net.d; cat >new; mv new 10-pods.conflist";
             succeeded(feed(&mut lab.on_node(&["sh", "-ec", install]), config.to_string()));
+            let loaded = "get events --field-selector reason=CniConfigLoaded";
+            await_text(&format!("{kind}, CNI 1.0.0"), || lab.kubectl(loaded));
 
             let probe = json!({"httpGet": {"port": 80}, "periodSeconds": 1, "timeoutSeconds": 30});
             let web = lab.start_web(json!({"container": {"readinessProbe": probe}}));
