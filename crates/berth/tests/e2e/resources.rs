@@ -153,12 +153,16 @@ impl<'a> Tight<'a> {
         });
     }
 
+    /// The bytes in a `column` of `df`.
+    fn disk(&self, column: &str) -> u64 {
+        let disk = self.host.state.display();
+        sh(&format!("df -B1 --output={column} {disk} | tail -1")).trim().parse().unwrap()
+    }
+
     /// Shrinks the disk until this much of it is free.
     fn leave_free(&self, mebibytes: u64) {
-        let disk = self.host.state.display();
-        let used = sh(&format!("df -B1 --output=used {disk} | tail -1"));
-        let size = used.trim().parse::<u64>().unwrap() + mebibytes * MI;
-        sh(&format!("mount -o remount,size={size} {disk}"));
+        let size = self.disk("used") + mebibytes * MI;
+        sh(&format!("mount -o remount,size={size} {}", self.host.state.display()));
     }
 
     fn frees_its_disk(&self) {
@@ -186,6 +190,11 @@ impl<'a> Tight<'a> {
                 list if list.contains("spare") => Err(list),
                 _ => Ok(()),
             }
+        });
+        // Its name goes before its layer does.
+        eventually("its room to be free", || match self.disk("avail") {
+            free if free >= 64 * MI => Ok(()),
+            free => Err(format!("{free} bytes are")),
         });
         self.await_phase("hoarder", "Running");
 
