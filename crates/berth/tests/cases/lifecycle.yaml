@@ -194,7 +194,8 @@
   await: {phase: Running}
   steps:
     - {patch: {status: {conditions: [{type: Audited, status: "True"}]}}, subresource: status}
-    - exec: touch /tmp/end
+    # The container may end, and take the command with it, before that has returned.
+    - shell: kubectl exec test -- touch /tmp/end || true
     - await: {phase: Succeeded, Audited.status: "True"}
 
 - name: a deadline ends the pod
