@@ -6,8 +6,8 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::commands::{
-    apply, check, cluster, controller, convert, doctor, exec, get, image, ingress, logs, node,
-    probe, run, tenant, vm,
+    apply, check, cluster, controller, convert, doctor, exec, get, image, ingress, logs, machine,
+    node, probe, run, tenant, vm,
 };
 use crate::{Context, block_on, local};
 
@@ -56,6 +56,8 @@ enum Command {
     /// Create and manage local Kubernetes clusters
     #[command(subcommand)]
     Cluster(cluster::Command),
+    #[command(flatten)]
+    Machine(machine::Command),
     /// Give tenants control planes and VPCs of their own, on shared nodes
     #[command(subcommand)]
     Tenant(tenant::Command),
@@ -100,6 +102,7 @@ impl Cli {
             Command::Vm(command) => block_on(vm::run(command, &context))?,
             Command::Image(command) => block_on(image::run(command, &context))?,
             Command::Cluster(command) => return cluster::run(command, &context),
+            Command::Machine(command) => machine::run(command, &context)?,
             Command::Tenant(command) => block_on(tenant::run(command, &context))?,
             Command::Check(args) => return block_on(check::run(args, &context)),
             Command::Node(args) => block_on(node::run(*args, &context))?,
@@ -125,7 +128,7 @@ impl Cli {
 impl Command {
     fn needs_root(&self) -> bool {
         match self {
-            Self::Run(_) | Self::Image(_) | Self::Node(_) | Self::Daemon => true,
+            Self::Run(_) | Self::Image(_) | Self::Machine(_) | Self::Node(_) | Self::Daemon => true,
             Self::Apply(apply::Args { place, .. })
             | Self::Delete(apply::DeleteArgs { objects: apply::Args { place, .. }, .. })
             | Self::Check(check::Args { place, .. })

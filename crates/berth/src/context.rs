@@ -5,7 +5,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use berth_fault::{Code, Fault, OrFault};
-use berth_image::Store;
+use berth_image::{Keychain, PullOptions, Registries, Store};
 use rustix::fs::Mode;
 
 pub struct Context {
@@ -40,6 +40,15 @@ impl Context {
     pub fn images(&self) -> Result<Store, Fault> {
         berth_cluster::back_images(&self.state_dir);
         Store::open(&self.state_dir.join("images"))
+    }
+
+    /// For the operator's own pulls.
+    pub fn pull_options(&self) -> Result<PullOptions, Fault> {
+        Ok(PullOptions {
+            keychain: Keychain::from_file(&self.docker_config())?,
+            registries: Registries::load(&self.registries_file())?,
+            ..PullOptions::default()
+        })
     }
 
     pub fn registries_file(&self) -> PathBuf {

@@ -3,10 +3,13 @@
 
 mod cli;
 mod commands;
+mod config_file;
 mod context;
 mod interrupts;
 mod local;
 mod logging;
+mod phases;
+mod programs;
 mod progress;
 mod reach;
 mod remote;

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::files::{self, FolderLock, OrCannot, bad_record};
 use crate::host::{Anchor, Host};
+use crate::layout::Home;
 use crate::name::{ClusterName, short_node_name};
 use crate::spec::Spec;
 
@@ -24,6 +25,7 @@ pub(crate) const FOLDER_MODE: u32 = 0o711;
 pub struct Cluster {
     state: PathBuf,
     name: ClusterName,
+    pub(crate) home: Home,
 }
 
 /// What the supervisor has built in this boot.
@@ -77,7 +79,8 @@ pub struct Summary {
 impl Cluster {
     pub fn at(state: &Path, name: ClusterName) -> Result<Self, Fault> {
         // Host-wide names come from the path, so each folder must have only one spelling.
-        Ok(Self { state: state.canonicalize().or_cannot("open", state)?, name })
+        let state = state.canonicalize().or_cannot("open", state)?;
+        Ok(Self { home: Home(state.join("clusters").join(name.as_str())), state, name })
     }
 
     /// The clusters of a state folder, by name.
@@ -108,7 +111,7 @@ impl Cluster {
 
     /// The path of the administrator's kubeconfig.
     pub fn kubeconfig(&self) -> Result<PathBuf, Fault> {
-        if self.exists() { Ok(self.kubeconfig_file()) } else { Err(self.not_found()) }
+        if self.exists() { Ok(self.home.kubeconfig_file()) } else { Err(self.not_found()) }
     }
 
     /// The same for a tenant, whose name has been checked.
@@ -117,7 +120,7 @@ impl Cluster {
         let path = if tenant == berth_tenancy::SYSTEM {
             own
         } else {
-            self.tenants_folder().join(tenant).join("kubeconfig")
+            self.home.tenants_folder().join(tenant).join("kubeconfig")
         };
         path.exists().then_some(path).ok_or_else(|| {
             Fault::new(
@@ -137,7 +140,7 @@ impl Cluster {
     pub fn enter(&self, node: &str, command: &mut Command) -> Result<(), Fault> {
         let node = self.name.node(self.find_node(&self.spec()?, node)?);
         let anchor = self.live().and_then(|mut live| live.hosts.remove(&node));
-        let (Some(anchor), Some(cgroup)) = (anchor, Cgroup::load_live(&self.cgroup_record()))
+        let (Some(anchor), Some(cgroup)) = (anchor, Cgroup::load_live(&self.home.cgroup_record()))
         else {
             return Err(self.not_running(&node));
         };
@@ -221,7 +224,7 @@ mod tests {
         let [dev, failed] =
             ["dev", "failed"].map(|name| Cluster::at(state.path(), name.parse().unwrap()).unwrap());
         std::fs::create_dir_all(dev.folder()).unwrap();
-        std::fs::create_dir_all(failed.logs_folder()).unwrap();
+        std::fs::create_dir_all(failed.home.logs_folder()).unwrap();
         std::fs::write(dev.spec_record(), VERSION_1).unwrap();
 
         let listed = Cluster::list(state.path()).unwrap();

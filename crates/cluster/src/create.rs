@@ -63,6 +63,7 @@ impl Cluster {
             lan_range: None,
             docker_config: std::path::absolute(&docker_config).or_cannot("find", &docker_config)?,
             nodes: nodes.collect(),
+            servers: settings.servers,
             later_nodes: settings.later_nodes,
             ports: settings.ports,
             routing: settings.routing,
@@ -89,13 +90,13 @@ impl Cluster {
     /// Writes what outlives a reboot.
     fn write(&self, spec: &Spec, owner: Owner) -> Result<(), Fault> {
         // An earlier, failed attempt's logs would be quoted as this one's.
-        files::remove(&self.logs_folder())?;
-        files::make_folder(&self.logs_folder(), PRIVATE)?;
-        let pki = Pki::create(&self.pki_folder())?;
+        files::remove(&self.home.logs_folder())?;
+        files::make_folder(&self.home.logs_folder(), PRIVATE)?;
+        let pki = Pki::create(&self.home.pki_folder())?;
         let identity = Identity::administrator("berth-admin");
         let admin = pki.kubeconfig(self.name(), spec.api_address(), &identity)?;
-        files::write_secret(&self.kubeconfig_file(), &admin, Durability::Durable)?;
-        files::give(&self.kubeconfig_file(), owner)?;
+        files::write_secret(&self.home.kubeconfig_file(), &admin, Durability::Durable)?;
+        files::give(&self.home.kubeconfig_file(), owner)?;
         spec.save(&self.spec_record()).map_err(bad_record)
     }
 

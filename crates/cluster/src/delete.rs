@@ -49,7 +49,7 @@ impl Cluster {
                 steps.push(release_leases(&host_tag(&self.nodes_folder().join(node))));
             }
             steps.push(host::release_overlays(&self.hosts_folder()));
-            let kept = [self.spec_record(), self.logs_folder()];
+            let kept = [self.spec_record(), self.home.logs_folder()];
             let names = files::names_in(&self.folder())?;
             let paths = names.iter().map(|name| self.folder().join(name));
             steps
@@ -76,7 +76,7 @@ impl Cluster {
     /// The nodes' mounts and links are in namespaces that end with these processes.
     pub(crate) fn end_processes(&self) -> Result<(), Fault> {
         let hosts = self.end_supervisor();
-        let ended = match Cgroup::load_live(&self.cgroup_record()) {
+        let ended = match Cgroup::load_live(&self.home.cgroup_record()) {
             Some(cgroup) => cgroup.destroy(),
             None => destroy_cgroups_named(&self.cgroup_name()),
         };

@@ -48,12 +48,12 @@ impl Cluster {
         container_logs: ContainerLogs<'_>,
         progress: &dyn Fn(Progress),
     ) -> Result<(), Fault> {
-        if !self.logs_folder().is_dir() {
+        if !self.home.logs_folder().is_dir() {
             return Err(self.not_found());
         }
         let mut logs = Vec::new();
-        for name in files::names_in(&self.logs_folder())? {
-            logs.push((PathBuf::from(&name), self.logs_folder().join(name)));
+        for name in files::names_in(&self.home.logs_folder())? {
+            logs.push((PathBuf::from(&name), self.home.logs_folder().join(name)));
         }
         for node in files::names_in(&self.nodes_folder())? {
             let within = Path::new("pods").join(&node);

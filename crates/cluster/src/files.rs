@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 use std::time::Duration;
 
@@ -50,6 +50,22 @@ pub fn make_folder_for(path: &Path, owner: Owner) -> Result<(), Fault> {
 /// Replaces `path` with a file that only its owner may read.
 pub fn write_secret(path: &Path, text: &str, durability: Durability) -> Result<(), Fault> {
     berth_state::write_atomic(path, text.as_bytes(), 0o600, durability).or_cannot("write", path)
+}
+
+/// Replaces `path` with the archive that `fill` makes, once that is whole and on disk.
+pub fn write_tar(
+    path: &Path,
+    mode: u32,
+    fill: impl FnOnce(&mut tar::Builder<File>) -> Result<(), Fault>,
+) -> Result<(), Fault> {
+    let partial = path.with_added_extension(format!("{}.partial", std::process::id()));
+    let file = File::options().write(true).create_new(true).mode(mode).open(&partial);
+    let mut tar = tar::Builder::new(file.or_cannot("write", path)?);
+    let finish = |tar: tar::Builder<File>| {
+        tar.into_inner()?.sync_all().and_then(|()| fs::rename(&partial, path))
+    };
+    (fill(&mut tar).and_then(|()| finish(tar).or_cannot("write", path)))
+        .inspect_err(|_| drop(fs::remove_file(&partial)))
 }
 
 pub fn remove(path: &Path) -> Result<(), Fault> {

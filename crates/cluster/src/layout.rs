@@ -17,6 +17,40 @@ use std::path::PathBuf;
 
 use crate::Cluster;
 
+/// The parts that a local cluster's folder has in common with a [machine](crate::Machine)'s.
+#[derive(Clone, Debug)]
+pub struct Home(pub PathBuf);
+
+impl Home {
+    pub fn kubeconfig_file(&self) -> PathBuf {
+        self.0.join("kubeconfig")
+    }
+
+    pub fn logs_folder(&self) -> PathBuf {
+        self.0.join("logs")
+    }
+
+    pub fn pki_folder(&self) -> PathBuf {
+        self.0.join("pki")
+    }
+
+    pub fn run_folder(&self) -> PathBuf {
+        self.0.join("run")
+    }
+
+    pub fn process_record(&self, program: &str) -> PathBuf {
+        self.run_folder().join(format!("{program}.process.json"))
+    }
+
+    pub fn cgroup_record(&self) -> PathBuf {
+        self.run_folder().join("cgroup.json")
+    }
+
+    pub fn tenants_folder(&self) -> PathBuf {
+        self.0.join("tenants")
+    }
+}
+
 impl Cluster {
     /// Stands for this cluster in the names of cgroups, links and firewall tables.
     pub(crate) fn tag(&self) -> String {
@@ -32,43 +66,15 @@ impl Cluster {
     }
 
     pub(crate) fn folder(&self) -> PathBuf {
-        self.clusters_folder().join(self.name().as_str())
+        self.home.0.clone()
     }
 
     pub(crate) fn spec_record(&self) -> PathBuf {
         self.folder().join("cluster.json")
     }
 
-    pub(crate) fn kubeconfig_file(&self) -> PathBuf {
-        self.folder().join("kubeconfig")
-    }
-
-    pub(crate) fn logs_folder(&self) -> PathBuf {
-        self.folder().join("logs")
-    }
-
-    pub(crate) fn pki_folder(&self) -> PathBuf {
-        self.folder().join("pki")
-    }
-
-    pub(crate) fn run_folder(&self) -> PathBuf {
-        self.folder().join("run")
-    }
-
     pub(crate) fn live_record(&self) -> PathBuf {
-        self.run_folder().join("live.json")
-    }
-
-    pub(crate) fn process_record(&self, program: &str) -> PathBuf {
-        self.run_folder().join(format!("{program}.process.json"))
-    }
-
-    pub(crate) fn cgroup_record(&self) -> PathBuf {
-        self.run_folder().join("cgroup.json")
-    }
-
-    pub(crate) fn tenants_folder(&self) -> PathBuf {
-        self.folder().join("tenants")
+        self.home.run_folder().join("live.json")
     }
 
     pub(crate) fn hosts_folder(&self) -> PathBuf {

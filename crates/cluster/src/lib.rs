@@ -1,4 +1,5 @@
-//! Local clusters: an upstream control plane, and nodes that are sets of namespaces.
+//! Clusters on an upstream control plane: local ones, whose nodes are sets of namespaces, and those
+//! of real [machines](Machine).
 //!
 //! [`Cluster::create`] writes what lasts (certificate authorities and a record) and starts one
 //! [supervisor](Cluster::supervise), which builds all that a reboot ends: cgroups, the network, the
@@ -15,6 +16,7 @@ mod export;
 mod files;
 mod host;
 mod layout;
+mod machine;
 mod merge;
 mod name;
 mod pki;
@@ -37,9 +39,13 @@ pub use cluster::{Cluster, State, Summary};
 pub use create::CreateOptions;
 pub use delete::ReleaseLeases;
 pub use host::back_images;
+pub use machine::{
+    AuthorityHash, Entry, Invitation, Machine, Outcome, Plan, ServerKey, ServiceProxy, Token,
+    Wishes,
+};
 pub use name::ClusterName;
 pub use power::STOP_GRACE;
-pub use programs::{Cache, Programs, Source};
+pub use programs::{Archive, Cache, Images, Programs, Release, Source};
 pub use ranges::RangeKind;
 pub use settings::{
     Argument, MOST_NODES, NetworkSettings, NodeSettings, Port, Scoped, Settings, Volume,

@@ -3,6 +3,7 @@
 //! Only the authorities and the service account key last. The supervisor issues every other
 //! certificate as it starts, so each one names the addresses of that run.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
@@ -18,9 +19,23 @@ use rcgen::{
 
 use crate::files::{self, OrCannot, PRIVATE};
 
-const LIFETIME: Duration = Duration::from_hours(10 * 365 * 24);
+pub const LIFETIME: Duration = Duration::from_hours(10 * 365 * 24);
 /// Lets the clock step back a little after a certificate is made.
 const BACKDATING: Duration = Duration::from_hours(1);
+
+const LASTING: [&str; 8] = [
+    "ca.crt",
+    "ca.key",
+    "etcd-ca.crt",
+    "etcd-ca.key",
+    "front-proxy-ca.crt",
+    "front-proxy-ca.key",
+    "service-account.key",
+    "service-account.pub",
+];
+
+/// The text of each file that makes a control plane the one that it is.
+pub type Authorities = BTreeMap<String, String>;
 
 /// Each authority vouches for one kind of peer, so a certificate opens only the door it is for.
 #[derive(Clone, Copy, Debug)]
@@ -87,14 +102,14 @@ impl Identity {
         let request = || {
             let key = KeyPair::generate()?;
             Ok(Pair {
-                certificate: self.params()?.serialize_request(&key)?.pem()?,
+                certificate: self.params(LIFETIME)?.serialize_request(&key)?.pem()?,
                 key: key.serialize_pem(),
             })
         };
         request().map_err(unsigned)
     }
 
-    fn params(&self) -> Result<CertificateParams, rcgen::Error> {
+    fn params(&self, lifetime: Duration) -> Result<CertificateParams, rcgen::Error> {
         let mut params = CertificateParams::new(self.hosts.clone())?;
         params.distinguished_name = DistinguishedName::new();
         if let Some(group) = self.group {
@@ -102,7 +117,7 @@ impl Identity {
         }
         params.distinguished_name.push(DnType::CommonName, self.name.as_str());
         params.not_before = (SystemTime::now() - BACKDATING).into();
-        params.not_after = (SystemTime::now() + LIFETIME).into();
+        params.not_after = (SystemTime::now() + lifetime).into();
         Ok(params)
     }
 }
@@ -114,93 +129,16 @@ pub struct Pair {
 }
 
 impl Pair {
-    fn authority(name: &str) -> Result<Self, rcgen::Error> {
-        let mut params = Identity::client(name).params()?;
-        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::DigitalSignature];
-        let key = KeyPair::generate()?;
-        Ok(Self { certificate: params.self_signed(&key)?.pem(), key: key.serialize_pem() })
-    }
-
-    fn sign(&self, identity: &Identity) -> Result<Self, rcgen::Error> {
-        let issuer = Issuer::from_ca_cert_pem(&self.certificate, KeyPair::from_pem(&self.key)?)?;
-        let mut params = identity.params()?;
-        params.is_ca = IsCa::ExplicitNoCa;
-        params.use_authority_key_identifier_extension = true;
-        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
-        if identity.client {
-            params.insert_extended_key_usage(ExtendedKeyUsagePurpose::ClientAuth);
-        }
-        if !identity.hosts.is_empty() {
-            params.insert_extended_key_usage(ExtendedKeyUsagePurpose::ServerAuth);
-        }
-        let key = KeyPair::generate()?;
-        Ok(Self { certificate: params.signed_by(&key, &issuer)?.pem(), key: key.serialize_pem() })
-    }
-}
-
-/// A folder of `STEM.crt` and `STEM.key` files.
-#[derive(Debug)]
-pub struct Pki {
-    folder: PathBuf,
-}
-
-impl Pki {
-    /// Makes new authorities and a new service account key in `folder`.
-    pub fn create(folder: &Path) -> Result<Self, Fault> {
-        files::make_folder(folder, PRIVATE)?;
-        let pki = Self::at(folder);
-        for authority in [Authority::Cluster, Authority::Etcd, Authority::FrontProxy] {
-            let pair = Pair::authority(&format!("berth-{}", authority.stem())).map_err(unsigned)?;
-            pki.save(authority.stem(), &pair, Durability::Durable)?;
-        }
-        let key = KeyPair::generate().map_err(unsigned)?;
-        let write =
-            |file, pem: String| files::write_secret(&pki.path(file), &pem, Durability::Durable);
-        write("service-account.key", key.serialize_pem())?;
-        write("service-account.pub", key.public_key_pem())?;
-        Ok(pki)
-    }
-
-    pub fn at(folder: &Path) -> Self {
-        Self { folder: folder.into() }
-    }
-
-    pub fn path(&self, file: &str) -> PathBuf {
-        self.folder.join(file)
-    }
-
-    /// Writes `STEM.crt` and `STEM.key` for `identity`.
-    pub fn issue(
-        &self,
-        stem: &str,
-        authority: Authority,
-        identity: &Identity,
-    ) -> Result<(), Fault> {
-        self.save(stem, &self.sign(authority, identity)?, Durability::Volatile)
-    }
-
-    /// A new credential for `identity`, which is written nowhere.
-    pub fn sign(&self, authority: Authority, identity: &Identity) -> Result<Pair, Fault> {
-        self.load(authority)?.sign(identity).map_err(unsigned)
-    }
-
-    pub fn certificate(&self, authority: Authority) -> Result<String, Fault> {
-        Ok(self.load(authority)?.certificate)
-    }
-
-    /// A kubeconfig that holds a new credential for `identity`, and refers to no other file.
+    /// A kubeconfig that holds this credential, and refers to no other file.
     pub fn kubeconfig(
         &self,
         cluster: &impl Display,
         server: SocketAddr,
-        identity: &Identity,
-    ) -> Result<String, Fault> {
-        let authority = self.load(Authority::Cluster)?;
-        let pair = authority.sign(identity).map_err(unsigned)?;
-        let [authority, certificate, key] = [authority.certificate, pair.certificate, pair.key]
-            .map(|pem| BASE64_STANDARD.encode(pem));
-        Ok(format!(
+        authority: &str,
+    ) -> String {
+        let [authority, certificate, key] =
+            [authority, &self.certificate, &self.key].map(|pem| BASE64_STANDARD.encode(pem));
+        format!(
             "\
 apiVersion: v1
 kind: Config
@@ -221,7 +159,122 @@ users:
       client-certificate-data: {certificate}
       client-key-data: {key}
 "
-        ))
+        )
+    }
+
+    fn authority(name: &str) -> Result<Self, rcgen::Error> {
+        let mut params = Identity::client(name).params(LIFETIME)?;
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::DigitalSignature];
+        let key = KeyPair::generate()?;
+        Ok(Self { certificate: params.self_signed(&key)?.pem(), key: key.serialize_pem() })
+    }
+
+    fn sign(&self, identity: &Identity, lifetime: Duration) -> Result<Self, rcgen::Error> {
+        let issuer = Issuer::from_ca_cert_pem(&self.certificate, KeyPair::from_pem(&self.key)?)?;
+        let mut params = identity.params(lifetime)?;
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.use_authority_key_identifier_extension = true;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        if identity.client {
+            params.insert_extended_key_usage(ExtendedKeyUsagePurpose::ClientAuth);
+        }
+        if !identity.hosts.is_empty() {
+            params.insert_extended_key_usage(ExtendedKeyUsagePurpose::ServerAuth);
+        }
+        let key = KeyPair::generate()?;
+        Ok(Self { certificate: params.signed_by(&key, &issuer)?.pem(), key: key.serialize_pem() })
+    }
+}
+
+/// A folder of `STEM.crt` and `STEM.key` files.
+#[derive(Debug)]
+pub struct Pki {
+    folder: PathBuf,
+    lifetime: Duration,
+}
+
+impl Pki {
+    /// Makes new authorities and a new service account key in `folder`.
+    pub fn create(folder: &Path) -> Result<Self, Fault> {
+        files::make_folder(folder, PRIVATE)?;
+        let pki = Self::at(folder);
+        for authority in [Authority::Cluster, Authority::Etcd, Authority::FrontProxy] {
+            let pair = Pair::authority(&format!("berth-{}", authority.stem())).map_err(unsigned)?;
+            pki.save(authority.stem(), &pair, Durability::Durable)?;
+        }
+        let key = KeyPair::generate().map_err(unsigned)?;
+        let write =
+            |file, pem: String| files::write_secret(&pki.path(file), &pem, Durability::Durable);
+        write("service-account.key", key.serialize_pem())?;
+        write("service-account.pub", key.public_key_pem())?;
+        Ok(pki)
+    }
+
+    pub fn at(folder: &Path) -> Self {
+        Self { folder: folder.into(), lifetime: LIFETIME }
+    }
+
+    /// The same, issuing certificates that are good for `lifetime`.
+    pub fn lasting(self, lifetime: Duration) -> Self {
+        Self { lifetime, ..self }
+    }
+
+    /// The files that last, by name.
+    pub fn export(&self) -> Result<Authorities, Fault> {
+        let read = |file: &str| {
+            let path = self.path(file);
+            Ok((file.into(), std::fs::read_to_string(&path).or_cannot("read", &path)?))
+        };
+        LASTING.into_iter().map(read).collect()
+    }
+
+    /// Makes `folder` the same authority as the one that gave `files`.
+    pub fn import(folder: &Path, files: &Authorities) -> Result<(), Fault> {
+        files::make_folder(folder, PRIVATE)?;
+        LASTING.into_iter().try_for_each(|file| {
+            let missing =
+                || Fault::new(Code::StateUnusable, format!("the authorities lack {file}"));
+            files::write_secret(
+                &folder.join(file),
+                files.get(file).ok_or_else(missing)?,
+                Durability::Durable,
+            )
+        })
+    }
+
+    pub fn path(&self, file: &str) -> PathBuf {
+        self.folder.join(file)
+    }
+
+    /// Writes `STEM.crt` and `STEM.key` for `identity`.
+    pub fn issue(
+        &self,
+        stem: &str,
+        authority: Authority,
+        identity: &Identity,
+    ) -> Result<(), Fault> {
+        self.save(stem, &self.sign(authority, identity)?, Durability::Volatile)
+    }
+
+    /// A new credential for `identity`, which is written nowhere.
+    pub fn sign(&self, authority: Authority, identity: &Identity) -> Result<Pair, Fault> {
+        self.load(authority)?.sign(identity, self.lifetime).map_err(unsigned)
+    }
+
+    pub fn certificate(&self, authority: Authority) -> Result<String, Fault> {
+        Ok(self.load(authority)?.certificate)
+    }
+
+    /// A kubeconfig that holds a new credential for `identity`, and refers to no other file.
+    pub fn kubeconfig(
+        &self,
+        cluster: &impl Display,
+        server: SocketAddr,
+        identity: &Identity,
+    ) -> Result<String, Fault> {
+        let pair = self.sign(Authority::Cluster, identity)?;
+        Ok(pair.kubeconfig(cluster, server, &self.certificate(Authority::Cluster)?))
     }
 
     pub fn save(&self, stem: &str, pair: &Pair, durability: Durability) -> Result<(), Fault> {
@@ -236,6 +289,17 @@ users:
         };
         Ok(Pair { certificate: read("crt")?, key: read("key")? })
     }
+}
+
+/// When the first certificate in `pem` begins and ends, in Unix time.
+pub fn validity(pem: &str) -> Option<(i64, i64)> {
+    let (_, pem) = x509_parser::pem::parse_x509_pem(pem.as_bytes()).ok()?;
+    let validity = pem.parse_x509().ok()?.validity().clone();
+    Some((validity.not_before.timestamp(), validity.not_after.timestamp()))
+}
+
+pub fn unix_time() -> i64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().cast_signed()
 }
 
 fn unsigned(error: rcgen::Error) -> Fault {

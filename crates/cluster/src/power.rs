@@ -76,7 +76,7 @@ impl Cluster {
         };
         let Err(mut fault) = outcome else { return Ok(()) };
         launch.abort().await;
-        let logs = self.logs_folder();
+        let logs = self.home.logs_folder();
         fault.fix.get_or_insert_with(|| format!("read the logs in {}", logs.display()));
         Err(fault)
     }
@@ -95,7 +95,7 @@ impl Cluster {
         let hosts = self.end_supervisor();
         let mut exits = Vec::new();
         for node in &spec.nodes {
-            let record = self.process_record(&self.name().node(node.index));
+            let record = self.home.process_record(&self.name().node(node.index));
             let Some(Process(daemon)) = Process::load_live(&record) else { continue };
             exits.extend(daemon.open().and_then(|pidfd| berth_runtime::register(pidfd).ok()));
             // The daemon ends its pods as a deletion would, and exits.
@@ -116,6 +116,6 @@ impl Cluster {
     async fn switch_off(&self) -> Result<(), Fault> {
         let ended = self.end_processes();
         ended.and(self.remove_network().await)?;
-        files::remove(&self.run_folder())
+        files::remove(&self.home.run_folder())
     }
 }

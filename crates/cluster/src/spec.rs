@@ -9,7 +9,7 @@ use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
 use crate::programs::Programs;
-use crate::settings::{Argument, MOST_NODES, NetworkSettings, NodeSettings, Port, Protocol};
+use crate::settings::{Argument, NetworkSettings, NodeSettings, Port, Protocol};
 
 /// Only the supervisor writes it, once there is one.
 #[derive(Debug, Serialize, Deserialize)]
@@ -24,6 +24,8 @@ pub struct Spec {
     pub lan_range: Option<Ipv4Net>,
     pub docker_config: PathBuf,
     pub nodes: Vec<NodeSpec>,
+    #[serde(default = "one")]
+    pub servers: u8,
     #[serde(default)]
     pub later_nodes: NodeSettings,
     #[serde(default)]
@@ -66,7 +68,9 @@ impl Spec {
     pub fn free_index(&self) -> Option<u8> {
         let used = || self.nodes.iter().map(|node| node.index);
         let next = used().max().map_or(0, |last| last + 1);
-        (next..MOST_NODES).chain(0..next).find(|&index| !used().any(|taken| taken == index))
+        (next..crate::settings::most_nodes(self.servers))
+            .chain(0..next)
+            .find(|&index| !used().any(|taken| taken == index))
     }
 }
 
@@ -78,4 +82,8 @@ pub fn api_port(number: u16) -> Port {
 
 fn direct() -> Routing {
     Routing::Direct
+}
+
+fn one() -> u8 {
+    1
 }

@@ -5,7 +5,7 @@
 
 mod balancer;
 mod egress;
-mod election;
+
 mod ingress;
 mod kubelet;
 mod metrics;
@@ -17,7 +17,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use berth_daemon::patiently;
+use berth_daemon::{Election, patiently};
 use berth_fault::{Code, Fault, OrFault};
 use futures::future::OptionFuture;
 use k8s_openapi::NamespaceResourceScope;
@@ -27,7 +27,6 @@ use kube::{Api, Client, Config, Resource};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::election::Election;
 use crate::kubelet::Kubelets;
 pub use crate::kubelet::{Granted, Kubelet};
 pub use crate::metrics::{METRICS_HOSTNAME, Serving, metrics_manifests};
@@ -76,7 +75,7 @@ pub async fn run(settings: Settings) -> Result<Infallible, Fault> {
             OptionFuture::from(ingress.then(|| ingress::run(client.clone()))),
         )
     };
-    Ok(Election::new(client.clone(), name).while_leading(lead).await)
+    Ok(Election::new(client.clone(), "berth-controller", 30, name).while_leading(lead).await)
 }
 
 /// Writes `status.loadBalancer`, which has the same shape in a Service and an Ingress.

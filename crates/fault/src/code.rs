@@ -137,7 +137,7 @@ catalogue! {
     ApiForbidden,
     /// The control plane's programs cannot be found, downloaded or verified.
     ControlPlaneMissing,
-    /// A part of a local cluster did not start.
+    /// A part of a cluster did not start.
     ClusterStartFailed,
     /// The controller cannot use its certificates or its port.
     ControllerStartFailed,
@@ -149,6 +149,24 @@ catalogue! {
     NodeNotDrained,
     /// A kubeconfig cannot be edited without losing some of it.
     KubeconfigUnusable,
+
+    // Machines
+    /// The token is wrong, or has expired.
+    TokenRefused,
+    /// The server's authority is not the one that was pinned.
+    AuthorityMismatch,
+    /// A node's certificate cannot be obtained or renewed.
+    CertificateNotIssued,
+    /// The machine's clock is wrong.
+    ClockSkewed,
+    /// Settings contradict each other, the host or the cluster.
+    SettingsConflict,
+    /// The machine is in no cluster, in another, or not in the role that is needed.
+    MachineNotJoined,
+    /// etcd does not answer, or refuses a change of its members.
+    EtcdUnavailable,
+    /// A snapshot or an archive cannot be written or read.
+    ArchiveUnusable,
 
     // Load balancers and Ingresses
     /// Another LoadBalancer Service, or the kubelet API, has that port on the nodes.

@@ -98,6 +98,18 @@ impl Lan {
         self.worker.run(job).await
     }
 
+    /// Gives the bridge itself the address that a host with `index` would have.
+    pub async fn add_address(&self, index: u8) -> Result<Ipv4Addr, Fault> {
+        let (own, lan, bridge) =
+            (self.plan.host(index)?.addr(), self.namespace.clone(), self.bridge);
+        let job = async move {
+            let links = netlink::links(&lan)?;
+            let added = links.add_address(Ipv4Address::with_index(bridge, own, 32)).await;
+            added.to(|| format!("give the bridge the address {own}"))
+        };
+        self.worker.run(job).await.map(|()| own)
+    }
+
     /// Cuts off the namespace that has `index`, if there is one.
     pub async fn remove_host(&self, index: u8) -> Result<(), Fault> {
         let lan = self.namespace.clone();

@@ -43,3 +43,6 @@ pub const SYSTEM_MANIFESTS: &str = include_str!("system.yaml");
 
 /// What nodes need in a tenant's control plane, beyond what they need in any.
 pub const TENANT_MANIFESTS: &str = include_str!("tenant.yaml");
+
+/// A Node of `system` with any labels that begin so serves only the tenants that they go on to name.
+pub const RESERVED_PREFIX: &str = "tenant.berth/";

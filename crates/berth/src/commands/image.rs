@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use berth_fault::{Code, Fault, OrFault};
-use berth_image::{Image, Keychain, Listed, PullOptions, Reference, Registries, Store};
+use berth_image::{Image, Listed, PullOptions, Reference, Store};
 use berth_vm::disk;
 use indicatif::{HumanBytes, HumanDuration};
 
@@ -103,11 +103,9 @@ async fn pull(store: &Store, reference: &Reference, context: &Context) -> Result
         return store.builtin(Path::new("/proc/self/exe"));
     }
     let options = PullOptions {
-        keychain: Keychain::from_file(&context.docker_config())?,
-        registries: Registries::load(&context.registries_file())?,
         disks: Some(disk::check),
-        guest: None,
         progress: Some(progress::pull_bars()),
+        ..context.pull_options()?
     };
     store.pull(berth_tenancy::SYSTEM, reference, &options).await
 }

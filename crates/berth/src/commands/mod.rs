@@ -11,6 +11,7 @@ pub mod get;
 pub mod image;
 pub mod ingress;
 pub mod logs;
+pub mod machine;
 pub mod node;
 pub mod probe;
 pub mod run;

@@ -1,10 +1,10 @@
 //! `berth tenant`.
 
-use std::io::{IsTerminal, Write};
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use berth_cluster::{Cluster, ClusterName};
+use berth_cluster::{Cluster, ClusterName, Progress};
 use berth_fault::{Code, Fault};
 use berth_network::Ipv4Net;
 use berth_tenancy::{NAMESPACE, POOL_LABEL, PortRange, Quota, SYSTEM, Spec, Subnet, Tenant};
@@ -15,6 +15,7 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 
 use super::get;
+use crate::phases::{confirm, interrupt, showing};
 use crate::{Context, Usage, remote, tenants};
 
 #[derive(clap::Subcommand)]
@@ -112,7 +113,10 @@ pub async fn run(command: Command, context: &Context) -> anyhow::Result<()> {
             let (system, _) = site.connect(context).await?;
             let uid = tenants::find(&system, &name).await?.uid();
             if !yes {
-                confirm(&name)?;
+                confirm(
+                    &format!("this deletes every pod, volume and object of the tenant {name}"),
+                    &name,
+                )?;
             }
             Api::<Tenant>::all(system.clone()).delete(&name, &<_>::default()).await?;
             let mut told = None;
@@ -139,8 +143,41 @@ pub async fn run(command: Command, context: &Context) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Creates those of `wanted` that are missing, and waits for every tenant. `fix` is for a wait that is cut short.
+pub fn start_all(
+    kubeconfig: &Path,
+    wanted: &[String],
+    timeout: Option<Duration>,
+    fix: &str,
+) -> anyhow::Result<()> {
+    showing(async |show| {
+        let start = async {
+            let system = remote::config(Some(kubeconfig)).await?.try_into()?;
+            let mut all: BTreeSet<_> =
+                tenants::list(&system).await?.iter().map(Tenant::name_any).collect();
+            for name in wanted {
+                if all.insert(name.clone()) {
+                    create(&system, name, &Spec::default(), None).await?;
+                }
+            }
+            for name in all.iter().filter(|&name| name != SYSTEM) {
+                show(Progress::Phase(format!("Starting the tenant {name}")));
+                tenants::await_ready(&system, name).await?;
+            }
+            Ok(())
+        };
+        tokio::select! {
+            started = start => started,
+            why = interrupt(timeout) => {
+                let summary = format!("{why} while waiting for the tenants");
+                Err(Fault::new(Code::TenantUnavailable, summary).fix(fix).into())
+            }
+        }
+    })
+}
+
 /// Returns before the tenant is ready. `kubeconfig` is that of an external control plane.
-pub async fn create(
+async fn create(
     system: &Client,
     name: &str,
     spec: &Spec,
@@ -168,7 +205,7 @@ pub async fn create(
 /// A Tenant may name a pool that has no node yet, but on a command line that is a slip.
 async fn check_pools(system: &Client, spec: &Spec) -> anyhow::Result<()> {
     let nodes = Api::<Node>::all(system.clone()).list_metadata(&<_>::default()).await?;
-    let pools: std::collections::BTreeSet<_> =
+    let pools: BTreeSet<_> =
         nodes.iter().filter_map(|node| node.labels().get(POOL_LABEL)).collect();
     let Some(unknown) = spec.pools.iter().find(|pool| !pools.contains(pool)) else { return Ok(()) };
     let known = match Vec::from_iter(pools.into_iter().cloned()).join(", ") {
@@ -176,19 +213,6 @@ async fn check_pools(system: &Client, spec: &Spec) -> anyhow::Result<()> {
         all => format!("the pools are {all}"),
     };
     Err(Usage(format!("no node is in the pool {unknown:?}: {known}")).into())
-}
-
-fn confirm(name: &str) -> anyhow::Result<()> {
-    let loss = format!("this deletes every pod, volume and object of the tenant {name}");
-    if !std::io::stdin().is_terminal() {
-        return Err(Usage(format!("{loss}: add --yes to confirm")).into());
-    }
-    eprint!("Warning: {loss}. Type its name to confirm: ");
-    std::io::stderr().flush()?;
-    let mut answer = String::new();
-    std::io::stdin().read_line(&mut answer)?;
-    anyhow::ensure!(answer.trim() == name, "nothing was deleted");
-    Ok(())
 }
 
 impl Site {
@@ -249,9 +273,7 @@ async fn visit(path: &Path) -> anyhow::Result<(String, Option<Ipv4Net>)> {
     let (text, client) =
         (serde_saphyr::to_string(&kubeconfig)?, remote::configure(kubeconfig).await?.try_into()?);
     let ranges = Api::<ServiceCIDR>::all(client);
-    let found =
-        tokio::time::timeout(std::time::Duration::from_secs(15), ranges.get_opt("kubernetes"))
-            .await;
+    let found = tokio::time::timeout(Duration::from_secs(15), ranges.get_opt("kubernetes")).await;
     let found = found.map_err(anyhow::Error::from).and_then(|found| Ok(found?));
     let found = anyhow::Context::with_context(found, || {
         format!("cannot reach the control plane of {}", path.display())

@@ -1,17 +1,22 @@
-//! What berth asks of a local cluster's API server. An `Err` means "not yet", and says why.
+//! What berth asks of a cluster's API server. An `Err` means "not yet", and says why.
 
+mod dial;
 mod nodes;
+mod signing;
 
 use berth_fault::{Code, Fault, OrFault, chain};
 use k8s_openapi::api::core::v1::{ConfigMap, ServiceAccount};
 use kube::api::{ApiResource, DynamicObject, GetParams, GroupVersionKind, Patch, PatchParams};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config, ResourceExt};
+use serde_json::{Value, json};
 
 use crate::Cluster;
 use crate::pki::{Identity, Pki};
 use crate::spec::Spec;
-pub use nodes::{on_node, pod_range_of, ready_condition};
+pub use dial::{Caller, SERVER_NAME};
+pub use nodes::{address_of, on_node, pod_range_of, ready_condition};
+pub use signing::Signer;
 
 pub struct Api {
     client: Client,
@@ -23,7 +28,7 @@ pub struct Api {
 impl Cluster {
     /// An administrator's client. It takes the forwarded port, as kubectl does.
     pub(crate) async fn api(&self, spec: &Spec) -> Result<Api, Fault> {
-        let (pki, identity) = (Pki::at(&self.pki_folder()), Identity::administrator("berth"));
+        let (pki, identity) = (Pki::at(&self.home.pki_folder()), Identity::administrator("berth"));
         Api::connect(&pki.kubeconfig(self.name(), spec.api_address(), &identity)?).await
     }
 }
@@ -57,20 +62,24 @@ impl Api {
     }
 
     pub async fn is_ready(&self) -> Result<(), String> {
-        self.answers("readyz").await
+        self.ask("readyz").await.map_err(reason)
+    }
+
+    /// For a caller that may have no right to ask, and then learns only that the server answers.
+    pub async fn seems_ready(&self) -> bool {
+        match self.ask("readyz").await {
+            Err(kube::Error::Api(status)) => matches!(status.code, 401 | 403),
+            answer => answer.is_ok(),
+        }
     }
 
     pub async fn serves_metrics(&self) -> Result<(), String> {
-        self.answers("apis/metrics.k8s.io/v1beta1").await
+        self.ask("apis/metrics.k8s.io/v1beta1").await.map_err(reason)
     }
 
-    async fn answers(&self, path: &str) -> Result<(), String> {
+    async fn ask(&self, path: &str) -> kube::Result<()> {
         let request = kube::core::Request::new("").get(path, &GetParams::default());
-        self.client
-            .request_text(request.map_err(|error| chain(&error))?)
-            .await
-            .map(drop)
-            .map_err(reason)
+        self.client.request_text(request.map_err(kube::Error::BuildRequest)?).await.map(drop)
     }
 
     pub async fn apply(&self, yaml: &str) -> Result<(), String> {
@@ -111,6 +120,28 @@ fn manifests(yaml: &str) -> Vec<(ApiResource, DynamicObject)> {
     objects.into_iter().map(|object| (resource(&object), object)).collect()
 }
 
+/// A Secret, and the right of `user` to read it, as YAML. The three objects share `metadata`.
+pub fn private_secret(metadata: &Value, data: &Value, user: &str) -> String {
+    const RBAC: &str = "rbac.authorization.k8s.io";
+    let secret = &metadata["name"];
+    let objects = [
+        json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": data}),
+        json!({
+            "apiVersion": format!("{RBAC}/v1"), "kind": "Role", "metadata": metadata,
+            "rules": [{
+                "apiGroups": [""], "resources": ["secrets"], "resourceNames": [secret],
+                "verbs": ["get", "list", "watch"],
+            }],
+        }),
+        json!({
+            "apiVersion": format!("{RBAC}/v1"), "kind": "RoleBinding", "metadata": metadata,
+            "roleRef": {"apiGroup": RBAC, "kind": "Role", "name": secret},
+            "subjects": [{"apiGroup": RBAC, "kind": "User", "name": user}],
+        }),
+    ];
+    objects.map(|object| object.to_string()).join("\n---\n")
+}
+
 pub fn reason(error: kube::Error) -> String {
     match error {
         kube::Error::Api(status) => status.message,
@@ -120,7 +151,6 @@ pub fn reason(error: kube::Error) -> String {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
 
     use super::*;
 

@@ -1,5 +1,7 @@
 //! A Node's life in the API server: its making, its readiness and its end.
 
+use std::net::Ipv4Addr;
+
 use berth_fault::chain;
 use berth_network::{NetworkKind, overlap};
 use futures::future::join_all;
@@ -102,6 +104,11 @@ impl Api {
 /// Selects the pods of `node`.
 pub fn on_node(node: &str) -> ListParams {
     ListParams::default().fields(&format!("spec.nodeName={node}"))
+}
+
+pub fn address_of(node: &Node) -> Option<Ipv4Addr> {
+    let addresses = node.status.as_ref()?.addresses.iter().flatten();
+    addresses.filter(|each| each.type_ == "InternalIP").find_map(|each| each.address.parse().ok())
 }
 
 pub fn pod_range_of(node: &Node) -> Option<Ipv4Net> {

@@ -45,7 +45,7 @@ pub fn check(path: &Path) -> Result<(), Fault> {
 
 impl Cluster {
     pub(crate) fn merge_kubeconfig(&self, path: &Path, owner: Owner) -> Result<(), Fault> {
-        let (_, ours) = read(&self.kubeconfig_file())?;
+        let (_, ours) = read(&self.home.kubeconfig_file())?;
         let name = ours.current_context().unwrap_or_default().to_owned();
         let server = ours.server(&name).unwrap_or_default().to_owned();
         path.parent().map_or(Ok(()), |folder| files::make_folder_for(folder, owner))?;

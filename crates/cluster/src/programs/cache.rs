@@ -5,7 +5,6 @@
 //! CACHE/packages/PLATFORM/    their packages, laid out as a channel, so it can serve as a mirror
 //! ```
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use berth_fault::{Code, Fault, OrFault};
@@ -25,6 +24,10 @@ pub struct Cache {
 }
 
 impl Cache {
+    pub fn serves_this_cpu() -> bool {
+        Release::for_cpu(std::env::consts::ARCH).is_ok()
+    }
+
     /// Returns the pinned programs, downloading what the cache lacks.
     pub async fn fetch(&self, progress: &dyn Fn(Progress)) -> Result<Programs, Fault> {
         let release = Release::for_cpu(std::env::consts::ARCH)?;
@@ -56,14 +59,12 @@ impl Cache {
         }
 
         progress(Progress::Phase("Unpacking the control plane".into()));
-        let target = folder.clone();
-        let unpack = move || {
+        let install = move || {
             // The lock goes along, since this thread outlives a cancelled caller.
             let _lock = lock;
-            install(release, &packages, &target)
+            super::install(&folder, |staging| unpack(release, &packages, staging))
         };
-        tokio::task::spawn_blocking(unpack).await.expect("unpacking does not panic")?;
-        Ok(Programs { folder })
+        tokio::task::spawn_blocking(install).await.expect("unpacking does not panic")
     }
 
     fn channel(&self) -> String {
@@ -82,15 +83,12 @@ fn is_complete(release: &Release, folder: &Path) -> bool {
     programs.all(|program| is_program(&folder.join(program)))
 }
 
-/// Unpacks every package at once, aside, and then moves the result to `folder`.
-fn install(release: &Release, packages: &Path, folder: &Path) -> Result<(), Fault> {
-    let staging = &folder.with_file_name(format!(".{}.partial", release.name));
-    files::remove(staging)?;
-    files::make_folder(staging, PUBLIC)?;
-    let unpacked = std::thread::scope(|scope| {
+/// Unpacks every package at once.
+fn unpack(release: &Release, packages: &Path, folder: &Path) -> Result<(), Fault> {
+    std::thread::scope(|scope| {
         let threads = release.packages.iter().map(|package| {
             scope.spawn(|| {
-                (package.unpack(&packages.join(package.file), staging))
+                (package.unpack(&packages.join(package.file), folder))
                     .or_fault(Code::ControlPlaneMissing, || {
                         format!("cannot unpack {}", package.file)
                     })
@@ -98,9 +96,5 @@ fn install(release: &Release, packages: &Path, folder: &Path) -> Result<(), Faul
         });
         let threads: Vec<_> = threads.collect();
         threads.into_iter().try_for_each(|thread| thread.join().expect("unpacking does not panic"))
-    });
-    unpacked
-        .and_then(|()| files::remove(folder))
-        .and_then(|()| fs::rename(staging, folder).or_cannot("create", folder))
-        .inspect_err(|_| drop(files::remove(staging)))
+    })
 }

@@ -1,7 +1,10 @@
-//! The upstream programs: from a folder that the user names, or from a cache of pinned packages.
+//! The upstream programs: from a folder that the user names, a cache of pinned packages,
+//! Kubernetes' own images, or an archive.
 
+mod archive;
 mod cache;
 mod download;
+mod images;
 mod package;
 
 use std::os::unix::fs::PermissionsExt;
@@ -11,7 +14,10 @@ use berth_fault::{Code, Fault};
 use serde::{Deserialize, Serialize};
 
 use crate::Progress;
+use crate::files::{self, OrCannot, PUBLIC};
+pub use archive::Archive;
 pub use cache::Cache;
+pub use images::{Images, Release};
 
 pub(crate) const ETCD: &str = "etcd";
 pub(crate) const API_SERVER: &str = "kube-apiserver";
@@ -19,26 +25,33 @@ pub(crate) const CONTROLLER_MANAGER: &str = "kube-controller-manager";
 pub(crate) const SCHEDULER: &str = "kube-scheduler";
 pub(crate) const CONTROL_PLANE: [&str; 4] = [ETCD, API_SERVER, CONTROLLER_MANAGER, SCHEDULER];
 const KUBECTL: &str = "kubectl";
+const ETCDCTL: &str = "etcdctl";
+const ETCDUTL: &str = "etcdutl";
+/// Those that a control plane can run without.
+const TOOLS: [&str; 3] = [KUBECTL, ETCDCTL, ETCDUTL];
 
 /// Where to get the programs.
-#[derive(Debug)]
 pub enum Source {
     /// A folder of programs, or a prefix that has them in `bin`.
     Folder(PathBuf),
     Cache(Cache),
+    Images(Box<Images>),
+    Archive(Archive),
 }
 
 impl Source {
-    pub(crate) async fn obtain(&self, progress: &dyn Fn(Progress)) -> Result<Programs, Fault> {
+    pub async fn obtain(&self, progress: &dyn Fn(Progress)) -> Result<Programs, Fault> {
         match self {
             Self::Folder(folder) => Programs::find(folder),
             Self::Cache(cache) => cache.fetch(progress).await,
+            Self::Images(images) => images.fetch(progress).await,
+            Self::Archive(archive) => archive.unpack(progress),
         }
     }
 }
 
 /// A folder that holds a whole control plane.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Programs {
     folder: PathBuf,
 }
@@ -71,9 +84,34 @@ impl Programs {
         &self.folder
     }
 
-    pub(crate) fn kubectl(&self) -> Option<PathBuf> {
-        Some(self.folder.join(KUBECTL)).filter(|path| is_program(path))
+    pub fn kubectl(&self) -> Option<PathBuf> {
+        self.tool(KUBECTL)
     }
+
+    /// What restores a snapshot, and whether it is etcdutl, which etcd has had since 3.5.
+    pub(crate) fn restorer(&self) -> Option<(PathBuf, bool)> {
+        (self.tool(ETCDUTL).map(|tool| (tool, true))).or_else(|| Some((self.tool(ETCDCTL)?, false)))
+    }
+
+    fn tool(&self, name: &str) -> Option<PathBuf> {
+        Some(self.folder.join(name)).filter(|path| is_program(path))
+    }
+}
+
+/// Has `fill` write into a folder aside, and then moves that to `folder`.
+fn install(
+    folder: &Path,
+    fill: impl FnOnce(&Path) -> Result<(), Fault>,
+) -> Result<Programs, Fault> {
+    let name = folder.file_name().unwrap_or_default().display();
+    let staging = &folder.with_file_name(format!(".{name}.partial"));
+    files::remove(staging)?;
+    files::make_folder(staging, PUBLIC)?;
+    fill(staging)
+        .and_then(|()| files::remove(folder))
+        .and_then(|()| std::fs::rename(staging, folder).or_cannot("create", folder))
+        .inspect_err(|_| drop(files::remove(staging)))?;
+    Ok(Programs { folder: folder.into() })
 }
 
 fn is_program(path: &Path) -> bool {

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use berth_fault::{Code, Fault};
 
-use super::{API_SERVER, CONTROLLER_MANAGER, ETCD, KUBECTL, SCHEDULER};
+use super::{API_SERVER, CONTROLLER_MANAGER, ETCD, ETCDCTL, KUBECTL, SCHEDULER};
 use crate::files::PUBLIC;
 
 /// The packages for one CPU. Their programs are static, so their dependencies are not needed.
@@ -36,7 +36,7 @@ const X86_64: Release = Release {
             file: "etcd-3.4.16-ha8f183a_0.tar.bz2",
             size: 23_939_076,
             sha256: "0ecaf7feef2caa0eb0d9f7fb5054c40a54d269167020ec870f8697617361e8a4",
-            programs: &[ETCD],
+            programs: &[ETCD, ETCDCTL],
         },
         Package {
             file: "kubernetes-server-1.34.3-h6950dcc_0.conda",
@@ -62,8 +62,8 @@ impl Release {
                 format!("berth has no pinned control plane for {cpu}"),
             )
             .fix(
-                "put etcd, kube-apiserver, kube-controller-manager and kube-scheduler 1.34 in a \
-                 folder, and name it with --control-plane-dir",
+                "take it from Kubernetes' images with --kubernetes-version 1.34.3, or name a \
+                 folder of programs with --control-plane-dir",
             )),
         }
     }

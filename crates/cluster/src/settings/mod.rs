@@ -20,10 +20,17 @@ pub use volume::Volume;
 /// The hosts that the cluster's bridge has addresses for.
 pub const MOST_NODES: u8 = 253;
 
+/// Each server but the first takes one of those addresses, from the top down.
+pub fn most_nodes(servers: u8) -> u8 {
+    MOST_NODES + 1 - servers
+}
+
 #[derive(Debug)]
 pub struct Settings {
     /// One for each node.
     pub nodes: Vec<NodeSettings>,
+    /// How many copies of the control plane there are.
+    pub servers: u8,
     /// What a node that is added later starts from.
     pub later_nodes: NodeSettings,
     pub ports: Vec<Port>,
@@ -39,6 +46,13 @@ pub struct Settings {
 impl Settings {
     /// Finds the values that are each right, and wrong together.
     pub fn check(&self) -> Result<(), String> {
+        let most = most_nodes(self.servers);
+        if self.nodes.len() > most.into() {
+            return Err(format!(
+                "with {} servers, a cluster has at most {most} nodes",
+                self.servers
+            ));
+        }
         let Some(pods) = self.pod_range else { return Ok(()) };
         if let Some(services) = self.service_range.filter(|&services| overlap(pods, services)) {
             return Err(format!("the pod range {pods} overlaps the service range {services}"));
@@ -89,6 +103,11 @@ pub struct Argument {
 }
 
 impl Argument {
+    /// The flags among `all` that are for `program`.
+    pub(crate) fn of<'a>(all: &'a [Self], program: &'a str) -> impl Iterator<Item = &'a String> {
+        all.iter().filter(move |each| each.program == program).map(|each| &each.flag)
+    }
+
     pub fn new(program: &str, flag: &str) -> Result<Self, String> {
         if !CONTROL_PLANE.contains(&program) {
             let in_full = format!("kube-{program}");

@@ -28,7 +28,7 @@ pub enum Request {
 impl Request {
     pub async fn send(&self, cluster: &Cluster) -> Result<(), Fault> {
         let exchange = async {
-            let folder = Folder::open(&cluster.run_folder())?;
+            let folder = Folder::open(&cluster.home.run_folder())?;
             let mut line = Line::new(UnixStream::connect(folder.short_path(SOCKET)).await?);
             line.write(self).await?;
             line.read().await
@@ -43,7 +43,7 @@ impl Request {
 }
 
 pub fn listen(cluster: &Cluster) -> Result<UnixListener, Fault> {
-    let path = cluster.run_folder();
+    let path = cluster.home.run_folder();
     (Folder::open(&path).and_then(|folder| UnixListener::bind(folder.short_path(SOCKET))))
         .or_cannot("listen in", &path)
 }

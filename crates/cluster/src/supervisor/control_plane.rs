@@ -17,7 +17,7 @@ use crate::ranges::NODE_PREFIX_LEN;
 /// High enough that no client-side limit slows a burst of pods.
 const REQUESTS_PER_SECOND: u32 = 2000;
 
-const API_HOSTNAMES: [&str; 5] = [
+pub const API_HOSTNAMES: [&str; 5] = [
     "localhost",
     "kubernetes",
     "kubernetes.default",
@@ -32,6 +32,14 @@ pub struct ControlPlane {
     pub name: String,
     /// Where the API server listens, inside the cluster's network.
     pub address: SocketAddrV4,
+    /// Where the other programs reach it, or whichever of its kind is healthy.
+    pub front: SocketAddrV4,
+    /// Further names and addresses for its certificate.
+    pub aliases: Vec<String>,
+    /// The name of the server that it runs on.
+    pub server: String,
+    /// Whether its network is a local cluster's, which users reach by a forwarded port.
+    pub is_local: bool,
     pub metrics_port: u16,
     pub etcd: SocketAddr,
     pub pod_range: Ipv4Net,
@@ -45,8 +53,11 @@ impl ControlPlane {
         let mut addresses = vec![Ipv4Addr::LOCALHOST, *self.address.ip()];
         // The `kubernetes` Service has the first address of its range.
         addresses.extend(self.service_range.hosts().next());
+        let names = Vec::from_iter(
+            API_HOSTNAMES.into_iter().chain(self.aliases.iter().map(String::as_str)),
+        );
         let certificates = [
-            ("api", Authority::Cluster, Identity::server(API_SERVER, &API_HOSTNAMES, &addresses)),
+            ("api", Authority::Cluster, Identity::server(API_SERVER, &names, &addresses)),
             ("kubelet-client", Authority::Cluster, Identity::administrator(API_SERVER)),
             ("front-proxy", Authority::FrontProxy, Identity::client("front-proxy")),
         ];
@@ -61,7 +72,7 @@ impl ControlPlane {
 
     /// Writes `STEM.kubeconfig`, for a client inside the cluster's network.
     pub fn issue_kubeconfig(&self, stem: &str, identity: &Identity) -> Result<(), Fault> {
-        let text = self.stage.pki().kubeconfig(&self.name, self.address.into(), identity)?;
+        let text = self.stage.pki().kubeconfig(&self.name, self.front.into(), identity)?;
         let path = self.stage.pki().path(&format!("{stem}.kubeconfig"));
         files::write_secret(&path, &text, Durability::Volatile)
     }
@@ -152,7 +163,7 @@ impl ControlPlane {
         self.controller(SCHEDULER)
     }
 
-    /// The only one of its kind, so it need not wait for the lease of the process it replaces.
+    /// If it is the only one of its kind, it need not wait for the lease of the process it replaces.
     fn controller(&self, name: &str) -> Result<Command, Fault> {
         let mut command = self.stage.program(name)?;
         command.args([

@@ -49,7 +49,7 @@ impl ControlPlane {
             "controller",
             &format!("--kubeconfig=pki/{CONTROLLER}.kubeconfig"),
             // Always the same, so that it need not wait out the lease of the process it replaces.
-            "--name=server-0",
+            &format!("--name={}", self.server),
             "--load-balancers",
             &format!("--metrics-address={}", self.metrics_address()),
             "--tls-cert-file=pki/metrics.crt",
@@ -67,13 +67,13 @@ impl ControlPlane {
         }
     }
 
-    fn metrics_manifests(&self) -> Result<String, Fault> {
+    pub fn metrics_manifests(&self) -> Result<String, Fault> {
         let path = self.stage.pki().path("ca.crt");
         let authority = BASE64_STANDARD.encode(std::fs::read(&path).or_cannot("read", &path)?);
         Ok(berth_controller::metrics_manifests(self.metrics_address(), &authority))
     }
 
-    fn metrics_address(&self) -> SocketAddrV4 {
+    pub fn metrics_address(&self) -> SocketAddrV4 {
         SocketAddrV4::new(*self.address.ip(), self.metrics_port)
     }
 }

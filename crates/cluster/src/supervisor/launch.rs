@@ -45,7 +45,7 @@ pub struct Launch {
 
 impl Launch {
     pub fn spawn(cluster: &Cluster, mut command: Command, api: TcpListener) -> Result<Self, Fault> {
-        let log = logs::path(&cluster.logs_folder(), "supervisor");
+        let log = logs::path(&cluster.home.logs_folder(), "supervisor");
         command.stdin(OwnedFd::from(api)).stdout(Stdio::piped()).stderr(logs::open(&log)?);
         berth_runtime::detach(command.current_dir("/"));
         let child = (tokio::process::Command::from(command).spawn())

@@ -2,23 +2,25 @@
 //! and then restarts any that dies.
 
 mod control;
-mod control_plane;
-mod controller;
+pub mod control_plane;
+pub mod controller;
 mod launch;
-mod logs;
+pub mod logs;
 mod node;
-mod ports;
+pub mod ports;
 mod routes;
 mod running;
-mod services;
-mod stage;
-mod tenants;
+mod servers;
+pub mod services;
+pub mod stage;
+pub mod tenants;
 
 use std::convert::Infallible;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4, TcpListener};
 use std::path::PathBuf;
-use std::process::Command;
-use std::sync::Arc;
+
+use std::io;
+use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
 use berth_fault::{Code, Fault, OrFault};
@@ -35,7 +37,7 @@ use crate::Progress;
 use crate::cluster::{Cluster, Live};
 use crate::files::{self, PRIVATE, bad_record};
 use crate::pki::{Authority, Identity, Pki};
-use crate::programs::{API_SERVER, CONTROLLER_MANAGER, ETCD, SCHEDULER};
+use crate::programs::{API_SERVER, CONTROLLER_MANAGER, ETCD};
 use crate::sockets::{self, Socket};
 use crate::spec::Spec;
 pub use control::Request;
@@ -50,7 +52,10 @@ use services::Services;
 use stage::Stage;
 
 pub const API_PORT: u16 = 6443;
-const METRICS_PORT: u16 = 4443;
+pub const METRICS_PORT: u16 = 4443;
+
+/// Leads to whichever API server is healthy.
+pub const RELAY_PORT: u16 = 6444;
 
 /// On the loopback of the cluster's own namespace, which no node or pod shares.
 const ETCD_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 2379);
@@ -71,7 +76,7 @@ impl Cluster {
         match start.await {
             Ok((supervisor, running, control)) => {
                 Report::Started.send();
-                tokio::spawn(logs::keep_rotating(self.logs_folder()));
+                tokio::spawn(logs::keep_rotating(self.home.logs_folder()));
                 Ok(supervisor.serve(running, control).await)
             }
             Err(fault) => {
@@ -97,7 +102,8 @@ struct Supervisor<'a> {
     pki: Pki,
     cgroup: Cgroup,
     lan: Arc<Lan>,
-    plane: ControlPlane,
+    /// Never empty.
+    servers: Vec<ControlPlane>,
 }
 
 impl<'a> Supervisor<'a> {
@@ -109,8 +115,9 @@ impl<'a> Supervisor<'a> {
         let maximum = getrlimit(Resource::Nofile).maximum;
         _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
         let spec = cluster.spec()?;
-        files::make_folder(&cluster.run_folder(), PRIVATE)?;
-        let cgroup = Cgroup::claim(&cluster.cgroup_record(), &cluster.cgroup_name(), "supervisor")?;
+        files::make_folder(&cluster.home.run_folder(), PRIVATE)?;
+        let cgroup =
+            Cgroup::claim(&cluster.home.cgroup_record(), &cluster.cgroup_name(), "supervisor")?;
         record(cluster, &[], false)?;
 
         let theirs = cluster.neighbours().into_iter().filter_map(|(_, other)| other.lan_range);
@@ -129,18 +136,30 @@ impl<'a> Supervisor<'a> {
             folder: cluster.folder(),
             network: lan.namespace().clone(),
             cgroup: cgroup.clone(),
+            lifetime: crate::pki::LIFETIME,
         };
+        let address = SocketAddrV4::new(lan.address(), API_PORT);
         let plane = ControlPlane {
             stage,
             name: cluster.name().to_string(),
-            address: SocketAddrV4::new(lan.address(), API_PORT),
+            address,
+            front: address,
+            aliases: Vec::new(),
+            server: "server-0".into(),
+            is_local: true,
             metrics_port: METRICS_PORT,
             etcd: ETCD_ADDRESS,
             pod_range: spec.pod_range,
             service_range: spec.service_range,
             no_ingress: spec.no_ingress,
         };
-        Ok(Self { cluster, spec, pki: plane.stage.pki(), cgroup, lan, plane })
+        let (pki, servers) = (plane.stage.pki(), servers::plan(plane, spec.servers, &lan).await?);
+        Ok(Self { cluster, spec, pki, cgroup, lan, servers })
+    }
+
+    /// That of the first server, beside which berth's controller and the tenants run.
+    fn plane(&self) -> &ControlPlane {
+        &self.servers[0]
     }
 
     /// Returns when a pod can start. Each program starts once what it needs is up, since one that
@@ -148,23 +167,22 @@ impl<'a> Supervisor<'a> {
     async fn start(&self, listener: TcpListener) -> Result<Running, Fault> {
         let (applied, routes) = watch::channel(routes::Routes::default());
         let to = |hosts, port| Destination { network: self.lan.namespace().clone(), hosts, port };
-        ports::forward(Socket::Tcp(listener), to(Hosts::One(self.lan.address()), API_PORT))?
-            .detach();
+        ports::forward(Socket::Tcp(listener), to(self.open_front()?, API_PORT))?.detach();
         for port in &self.spec.ports {
             ports::forward(sockets::bind(port)?, to(Hosts::Nodes(routes.clone()), port.node))?
                 .detach();
         }
 
-        let mut services = Services::new(self.cluster.clone(), "");
+        let mut services = Services::new(self.cluster.home.clone(), "");
         phase("Starting etcd and the API server");
-        let plane = &self.plane;
+        let plane = self.plane();
         plane.issue_credentials()?;
         self.pki.issue("etcd", Authority::Etcd, &Identity::peer(ETCD, Ipv4Addr::LOCALHOST))?;
         self.pki.issue("etcd-client", Authority::Etcd, &Identity::client(API_SERVER))?;
-        self.start_program(&mut services, ETCD, plane.stage.etcd(ETCD_ADDRESS)?)?;
+        self.start_etcd(&mut services)?;
         let mutates = plane.has_mutating_policies();
         services.wait_for(ETCD, "listen", || plane.stage.is_listening(ETCD_ADDRESS)).await?;
-        self.start_program(&mut services, API_SERVER, plane.api_server(mutates)?)?;
+        self.start_program(&mut services, plane, API_SERVER, plane.api_server(mutates)?)?;
 
         let nodes = self.spec.nodes.iter().map(|node| self.prepare_node(node));
         let mut nodes = futures::future::try_join_all(nodes).await?;
@@ -180,8 +198,7 @@ impl<'a> Supervisor<'a> {
         tracing::info!("the API server is ready");
 
         phase("Starting the controllers and the nodes");
-        self.start_program(&mut services, CONTROLLER_MANAGER, plane.controller_manager()?)?;
-        self.start_program(&mut services, SCHEDULER, plane.scheduler()?)?;
+        self.start_the_rest(&mut services, mutates)?;
         let (lan, service_range) = (self.lan.clone(), self.spec.service_range);
         tokio::spawn(routes::follow(api.client(), lan, service_range, applied));
         let manifests = plane.node_manifests(mutates);
@@ -202,8 +219,9 @@ impl<'a> Supervisor<'a> {
         }
         let delay = api_ready.elapsed().as_millis();
         tracing::info!("the nodes are usable, {delay} ms after the API server was ready");
-        tenants::start(self, &mut services, &api, mutates).await?;
+        tenants::start(plane, self.lan.range(), &mut services, &api, mutates).await?;
         services.wait_for(CONTROLLER, "serve metrics", || api.serves_metrics()).await?;
+        self.await_servers(&mut services).await?;
         Ok(Running { services, api, nodes, routes })
     }
 
@@ -220,18 +238,6 @@ impl<'a> Supervisor<'a> {
 
     fn save_spec(&self) -> Result<(), Fault> {
         self.spec.save(&self.cluster.spec_record()).map_err(bad_record)
-    }
-
-    /// The user's arguments come last, where they override ours.
-    fn start_program(
-        &self,
-        services: &mut Services,
-        name: &str,
-        mut command: Command,
-    ) -> Result<(), Fault> {
-        let theirs = self.spec.arguments.iter().filter(|argument| argument.program == name);
-        command.args(theirs.map(|argument| &argument.flag));
-        services.start(name, command)
     }
 
     /// The cluster's child cgroup `name`, created.
@@ -251,8 +257,10 @@ fn record(cluster: &Cluster, nodes: &[Node], started: bool) -> Result<(), Fault>
     Live { supervisor, hosts, started }.save(&cluster.live_record()).map_err(bad_record)
 }
 
-fn own_executable() -> Result<PathBuf, Fault> {
-    std::env::current_exe().or_fault(Code::ClusterStartFailed, || "cannot find berth's executable")
+/// As it was first found: once an upgrade has replaced the file, the kernel calls it deleted.
+pub fn own_executable() -> Result<PathBuf, Fault> {
+    static PATH: LazyLock<io::Result<PathBuf>> = LazyLock::new(std::env::current_exe);
+    (PATH.as_ref().cloned()).or_fault(Code::ClusterStartFailed, || "cannot find berth's executable")
 }
 
 fn phase(name: &str) {

@@ -35,7 +35,7 @@ impl Supervisor<'_> {
         let NodeSpec { index, settings } = spec.clone();
         let name = self.cluster.name().node(index);
         let (network, address) = self.lan.add_host(index).await?;
-        self.plane.issue_kubeconfig(&name, &Identity::node(&name))?;
+        self.plane().issue_kubeconfig(&name, &Identity::node(&name))?;
         self.pki.issue(
             &name,
             Authority::Cluster,

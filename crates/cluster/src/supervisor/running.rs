@@ -121,7 +121,7 @@ impl Supervisor<'_> {
         paths.extend(
             ["kubeconfig", "crt", "key"].map(|end| self.pki.path(&format!("{name}.{end}"))),
         );
-        paths.push(self.cluster.process_record(&name));
+        paths.push(self.cluster.home.process_record(&name));
         blocking(move || paths.iter().try_for_each(|path| files::remove(path))).await?;
         self.spec.nodes.retain(|node| node.index != index);
         self.save_spec()

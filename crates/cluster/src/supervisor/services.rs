@@ -13,12 +13,13 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use tokio::process::{Child, Command};
 use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::logs;
-use crate::Cluster;
 use crate::cluster::Process;
 use crate::files::OrCannot;
+use crate::layout::Home;
 
 /// How long one step of starting may take. Generous, for busy CI runners.
 const PATIENCE: Duration = Duration::from_secs(180);
@@ -33,12 +34,17 @@ const HEALTHY_RUN: Duration = Duration::from_secs(60);
 
 /// Dropping it kills them.
 pub struct Services {
-    cluster: Cluster,
+    home: Home,
     /// How the names of their logs and records begin.
     prefix: String,
     starting: Vec<Service>,
     /// By name, the task that restarts each of the others.
-    kept: HashMap<String, AbortOnDropHandle<()>>,
+    kept: HashMap<String, Kept>,
+}
+
+struct Kept {
+    task: AbortOnDropHandle<()>,
+    is_last_run: CancellationToken,
 }
 
 struct Service {
@@ -49,8 +55,8 @@ struct Service {
 }
 
 impl Services {
-    pub fn new(cluster: Cluster, prefix: &str) -> Self {
-        Self { cluster, prefix: prefix.into(), starting: Vec::new(), kept: HashMap::new() }
+    pub fn new(home: Home, prefix: &str) -> Self {
+        Self { home, prefix: prefix.into(), starting: Vec::new(), kept: HashMap::new() }
     }
 
     pub fn start(&mut self, name: &str, command: std::process::Command) -> Result<(), Fault> {
@@ -58,7 +64,7 @@ impl Services {
         let log = logs::open(&path)?;
         let mut command = Command::from(command);
         command.stdin(Stdio::null()).stdout(log.try_clone().or_cannot("open", &path)?).stderr(log);
-        let record = self.cluster.process_record(&format!("{}{name}", self.prefix));
+        let record = self.home.process_record(&format!("{}{name}", self.prefix));
         let child = spawn(command.kill_on_drop(true), &record)
             .or_fault(Code::ClusterStartFailed, || format!("cannot start {name}"))
             .map_err(|fault| {
@@ -114,18 +120,26 @@ impl Services {
     pub fn keep_running(&mut self) {
         for service in self.starting.drain(..) {
             let name = service.name.clone();
-            self.kept.insert(name, AbortOnDropHandle::new(tokio::spawn(service.keep_running())));
+            let is_last_run = CancellationToken::new();
+            let task =
+                AbortOnDropHandle::new(tokio::spawn(service.keep_running(is_last_run.clone())));
+            self.kept.insert(name, Kept { task, is_last_run });
         }
     }
 
     fn log(&self, name: &str) -> PathBuf {
-        logs::path(&self.cluster.logs_folder(), &format!("{}{name}", self.prefix))
+        logs::path(&self.home.logs_folder(), &format!("{}{name}", self.prefix))
+    }
+
+    /// Leaves the program `name` running, and does not restart it.
+    pub fn let_end(&mut self, name: &str) {
+        self.kept.get(name).inspect(|kept| kept.is_last_run.cancel());
     }
 
     /// Kills the program `name`, for good.
     pub async fn end(&mut self, name: &str) {
         self.starting.retain(|service| service.name != name);
-        if let Some(task) = self.kept.remove(name) {
+        if let Some(Kept { task, .. }) = self.kept.remove(name) {
             task.abort();
             _ = task.await;
         }
@@ -133,12 +147,15 @@ impl Services {
 }
 
 impl Service {
-    async fn keep_running(self) {
+    async fn keep_running(self, is_last_run: CancellationToken) {
         let Self { name, mut command, child, record } = self;
         let (mut child, mut pause) = (Ok(child), Duration::ZERO);
         loop {
             let began = Instant::now();
             let status = async { child?.wait().await }.await;
+            if is_last_run.is_cancelled() {
+                return;
+            }
             pause = back_off(pause, began.elapsed());
             tracing::warn!("{name} ended ({}); starting it again in {pause:?}", describe(status));
             sleep(pause).await;

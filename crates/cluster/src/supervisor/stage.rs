@@ -7,6 +7,7 @@ use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::process::Command;
+use std::time::Duration;
 
 use berth_fault::{Code, Fault, OrFault};
 use berth_network::Namespace;
@@ -26,30 +27,41 @@ pub struct Stage {
     pub network: Namespace,
     /// Each program gets a child of it.
     pub cgroup: Cgroup,
+    /// Of the certificates that are issued here.
+    pub lifetime: Duration,
 }
 
 impl Stage {
     pub fn pki(&self) -> Pki {
-        Pki::at(&self.folder.join("pki"))
+        Pki::at(&self.folder.join("pki")).lasting(self.lifetime)
     }
 
-    /// It serves at `address`, and has its peer port next to that.
+    /// An etcd with no peers.
     pub fn etcd(&self, address: SocketAddr) -> Result<Command, Fault> {
-        files::make_folder(&self.folder.join("etcd"), PRIVATE)?;
-        let peer = SocketAddr::new(address.ip(), address.port() + 1);
-        let mut command = self.program(ETCD)?;
+        let mut command = self.etcd_member("server-0", "etcd", address)?;
+        command.arg(format!("--initial-cluster=server-0={}", peer_url(address)));
+        // A lone member still waits out an election timeout before it leads.
+        command.args(["--heartbeat-interval=25", "--election-timeout=125"]);
+        Ok(command)
+    }
+
+    /// One that serves at `address`, from the folder `data`. It has yet to be told of its peers.
+    pub fn etcd_member(
+        &self,
+        name: &str,
+        data: &str,
+        address: SocketAddr,
+    ) -> Result<Command, Fault> {
+        files::make_folder(&self.folder.join(data), PRIVATE)?;
+        let (mut command, peer) = (self.program(ETCD)?, peer_url(address));
         command.args([
             &format!("--listen-client-urls=https://{address}"),
             &format!("--advertise-client-urls=https://{address}"),
-            &format!("--listen-peer-urls=https://{peer}"),
-            &format!("--initial-advertise-peer-urls=https://{peer}"),
-            &format!("--initial-cluster=server-0=https://{peer}"),
-            "--name=server-0",
-            "--data-dir=etcd",
+            &format!("--listen-peer-urls={peer}"),
+            &format!("--initial-advertise-peer-urls={peer}"),
+            &format!("--name={name}"),
+            &format!("--data-dir={data}"),
             "--logger=zap",
-            // A lone member still waits out an election timeout before it leads.
-            "--heartbeat-interval=25",
-            "--election-timeout=125",
         ]);
         for side in ["", "peer-"] {
             command.args([
@@ -82,4 +94,9 @@ impl Stage {
         let connected = ports::connect(&self.network, address).await;
         connected.map(drop).map_err(|error| format!("{address}: {error}"))
     }
+}
+
+/// Where the etcd that serves at `address` meets its peers: on the next port.
+pub fn peer_url(address: SocketAddr) -> String {
+    format!("https://{}", SocketAddr::new(address.ip(), address.port() + 1))
 }

@@ -146,8 +146,10 @@ fn delegated_scope(name: &str) -> io::Result<Cgroup> {
     let scope = format!("{name}-{pid}.scope");
     let unlimited = u64::MAX.to_string();
     let call = [
-        &["StartTransientUnit", "ssa(sv)a(sa(sv))", &scope, "fail", "4"][..],
+        &["StartTransientUnit", "ssa(sv)a(sa(sv))", &scope, "fail", "5"][..],
         &["PIDs", "au", "1", &pid, "Delegate", "b", "true"],
+        // In a shutdown it then stops after berth's unit, which ends the pods in good order.
+        &["Before", "as", "1", "berth.service"],
         &["TasksMax", "t", &unlimited, "OOMPolicy", "s", "continue", "0"],
     ];
     ask_systemd(&call.concat())?;

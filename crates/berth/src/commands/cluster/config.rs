@@ -1,18 +1,20 @@
 //! The config file of `berth cluster create`. Its values are written as the flags' are.
 
-use std::cell::RefCell;
 use std::path::Path;
 use std::str::FromStr;
 
-use berth_cluster::{Argument, RangeKind, Scoped};
-use berth_manifest::{Document, Error, Errors, FieldPath, Label, did_you_mean};
+use berth_cluster::{RangeKind, Scoped};
+use berth_manifest::Errors;
 use serde_json::Value;
 
-use super::options::{self, Downloads, NodeFlags, Options};
+use super::options::{self, NodeFlags, Options};
+use crate::config_file::{self, Field};
+use crate::programs::ProgramFlags;
 
 const NODE_KEYS: [&str; 3] = ["labels", "taints", "volumes"];
-const CLUSTER_KEYS: [&str; 17] = [
+const CLUSTER_KEYS: [&str; 15] = [
     "nodes",
+    "servers",
     "pools",
     "tenants",
     "ports",
@@ -26,26 +28,15 @@ const CLUSTER_KEYS: [&str; 17] = [
     "controlPlaneArgs",
     "mergeKubeconfig",
     "timeout",
-    "controlPlaneDir",
-    "cacheDir",
-    "condaChannel",
 ];
 
 /// Reports every mistake at once. `nodes` is the count from the command line, if it has one.
 pub fn read(path: &Path, nodes: Option<u8>) -> Result<Options, Errors> {
-    let Some(document) = berth_manifest::read_settings(path)? else {
-        return Ok(Options::default());
-    };
-    let folder = path.parent().unwrap_or(Path::new(""));
-    let file = File { document: &document, folder, errors: RefCell::default() };
-    let options =
-        cluster(&Field { file: &file, path: FieldPath::default(), value: &document.value }, nodes);
-    let errors = file.errors.into_inner();
-    if errors.is_empty() { Ok(options) } else { Err(errors.into()) }
+    config_file::read(path, |top| cluster(top, nodes))
 }
 
 fn cluster(top: &Field, count_flag: Option<u8>) -> Options {
-    top.allow_only(&[&CLUSTER_KEYS[..], &NODE_KEYS].concat());
+    top.allow_only(&[&CLUSTER_KEYS[..], &NODE_KEYS, &ProgramFlags::KEYS].concat());
     let (nodes, mut each_node) = (top.get("nodes"), Vec::new());
     let count = match nodes.value.as_array() {
         Some(list) => nodes.accept(options::node_count(&list.len().to_string())),
@@ -61,13 +52,9 @@ fn cluster(top: &Field, count_flag: Option<u8>) -> Options {
         count if node < count => Ok(()),
         count => Err(options::no_such_node(node, count)),
     };
-    let mut arguments = Vec::new();
-    for (program, flags) in top.get("controlPlaneArgs").entries() {
-        arguments.extend(flags.list(|flag| Argument::new(program, flag)));
-    }
-    let path = |key| top.get(key).parse(|text| Ok(top.file.folder.join(text)));
     Options {
         nodes: count,
+        servers: top.get("servers").parse(options::server_count),
         pools,
         tenants: top.get("tenants").list(crate::tenants::name),
         ports: top.get("ports").list(FromStr::from_str),
@@ -81,14 +68,10 @@ fn cluster(top: &Field, count_flag: Option<u8>) -> Options {
         no_ingress: top.get("noIngress").switch(),
         pod_range: top.get("podRange").parse(|text| RangeKind::PODS.parse(text)),
         service_range: top.get("serviceRange").parse(|text| RangeKind::SERVICES.parse(text)),
-        arguments,
+        arguments: top.get("controlPlaneArgs").arguments(),
         merge_kubeconfig: top.get("mergeKubeconfig").switch(),
         timeout: top.get("timeout").parse(options::duration),
-        control_plane_dir: path("controlPlaneDir"),
-        downloads: Downloads {
-            cache_dir: path("cacheDir"),
-            conda_channel: top.get("condaChannel").parse(|text| Ok(text.into())),
-        },
+        programs: ProgramFlags::read(top),
     }
 }
 
@@ -100,93 +83,18 @@ fn node_flags(parent: &Field, check: &dyn Fn(u8) -> Result<(), String>) -> NodeF
     ) -> Result<Scoped<T>, String> {
         item.nodes.iter().copied().try_for_each(check).map(|()| item)
     }
-    let label = |(key, field): (&str, Field)| {
-        // YAML has already turned `1.10` into 1.1, and `on` into true.
-        let value = match field.value {
-            Value::Null => Label::new(key, ""),
-            Value::String(value) => Label::new(key, value),
-            _ => Err("a label's value is text: put it in quotes".into()),
-        };
-        field.accept(value.map(|value| Scoped { value, nodes: Vec::new() }))
-    };
-    let (labels, folder) = (parent.get("labels"), parent.file.folder);
+    let (labels, folder) = (parent.get("labels"), parent.folder());
     NodeFlags {
         volumes: parent.get("volumes").list(|text| checked(options::volume(text, folder)?, check)),
         labels: match labels.value {
             Value::Array(_) => labels.list(|text| checked(text.parse()?, check)),
-            _ => labels.entries().into_iter().filter_map(label).collect(),
+            _ => labels
+                .labels()
+                .into_iter()
+                .map(|value| Scoped { value, nodes: Vec::new() })
+                .collect(),
         },
         taints: parent.get("taints").list(|text| checked(text.parse()?, check)),
-    }
-}
-
-struct File<'a> {
-    document: &'a Document,
-    /// Where relative paths start.
-    folder: &'a Path,
-    errors: RefCell<Vec<Error>>,
-}
-
-/// A place in the file. Reading one that is absent gives nothing, and so does reading one that is
-/// wrong, which also notes the error.
-struct Field<'a> {
-    file: &'a File<'a>,
-    path: FieldPath,
-    value: &'a Value,
-}
-
-impl<'a> Field<'a> {
-    fn get(&self, key: &str) -> Self {
-        Self { file: self.file, path: self.path.key(key), value: &self.value[key] }
-    }
-
-    fn accept<T>(&self, read: Result<T, String>) -> Option<T> {
-        let error = |message| self.file.document.error(self.path.clone(), message);
-        read.map_err(|message| self.file.errors.borrow_mut().push(error(message))).ok()
-    }
-
-    /// The value as `convert` sees it, which must be a thing of the kind `expected`.
-    fn shaped<T>(&self, expected: &str, convert: fn(&'a Value) -> Option<T>) -> Option<T> {
-        let value = Some(self.value).filter(|value| !value.is_null())?;
-        self.accept(convert(value).ok_or_else(|| format!("expected {expected}")))
-    }
-
-    fn parse<T>(&self, parse: impl Fn(&str) -> Result<T, String>) -> Option<T> {
-        let text = self.shaped("one value, with no space after a colon", |value| match value {
-            Value::String(text) => Some(text.clone()),
-            Value::Number(_) | Value::Bool(_) => Some(value.to_string()),
-            _ => None,
-        });
-        self.accept(parse(&text?))
-    }
-
-    fn switch(&self) -> bool {
-        self.shaped("true or false", Value::as_bool).unwrap_or_default()
-    }
-
-    fn items(&self) -> Vec<Self> {
-        let items = self.shaped("a list, such as [a, b]", Value::as_array).into_iter().flatten();
-        let field = |(index, value)| Self { file: self.file, path: self.path.index(index), value };
-        items.enumerate().map(field).collect()
-    }
-
-    fn list<T>(&self, parse: impl Fn(&str) -> Result<T, String>) -> Vec<T> {
-        self.items().iter().filter_map(|item| item.parse(&parse)).collect()
-    }
-
-    fn entries(&self) -> Vec<(&'a str, Self)> {
-        let entries = self.shaped("lines of `key: value`", Value::as_object).into_iter().flatten();
-        entries.map(|(key, _)| (key.as_str(), self.get(key))).collect()
-    }
-
-    fn allow_only(&self, known: &[&str]) {
-        for (key, field) in self.entries().iter().filter(|(key, _)| !known.contains(key)) {
-            let hint = match did_you_mean(key, known.iter().copied()) {
-                hint if hint.is_empty() => format!("; the keys are {}", known.join(", ")),
-                hint => hint,
-            };
-            field.accept::<()>(Err(format!("unknown key{hint}")));
-        }
     }
 }
 

@@ -2,9 +2,7 @@
 
 mod config;
 mod options;
-mod phases;
 
-use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::io::Write;
 use std::os::unix::process::CommandExt;
@@ -13,17 +11,17 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::Context as _;
-use berth_cluster::{Cache, Cluster, ClusterName, CreateOptions, Progress, STOP_GRACE};
+use berth_cluster::{Cache, Cluster, ClusterName, CreateOptions, STOP_GRACE};
 use berth_fault::{Code, Fault};
 use berth_manifest::Label;
 use berth_node::NodeFolder;
-use berth_tenancy::{SYSTEM, Spec};
-use kube::ResourceExt;
+use berth_tenancy::SYSTEM;
 
-use crate::{Context, remote, tenants};
-pub use options::duration;
-use options::{Downloads, NodeFlags, Options};
-use phases::{interrupt, showing};
+use crate::phases::{interrupt, showing};
+use crate::programs::Downloads;
+use crate::{Context, tenants};
+use options::{NodeFlags, Options};
+pub use options::{duration, pool};
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Command {
@@ -134,7 +132,7 @@ pub fn run(command: Command, context: &Context) -> anyhow::Result<ExitCode> {
             }
             let create = CreateOptions {
                 settings: options.settings()?,
-                programs: options.programs(context),
+                programs: options.programs.source(context)?,
                 docker_config: context.docker_config(),
                 owner: context.invoker(),
                 merge_into: options.merge_kubeconfig.then(|| context.home().join(".kube/config")),
@@ -229,31 +227,8 @@ fn start_tenants(
     new: &[String],
     timeout: Option<Duration>,
 ) -> anyhow::Result<()> {
-    showing(async |show| {
-        let start = async {
-            let system = remote::config(Some(&cluster.kubeconfig()?)).await?.try_into()?;
-            for name in new.iter().filter(|name| *name != SYSTEM).collect::<BTreeSet<_>>() {
-                super::tenant::create(&system, name, &Spec::default(), None).await?;
-            }
-            for name in tenants::list(&system)
-                .await?
-                .iter()
-                .map(ResourceExt::name_any)
-                .filter(|name| name != SYSTEM)
-            {
-                show(Progress::Phase(format!("Starting the tenant {name}")));
-                tenants::await_ready(&system, &name).await?;
-            }
-            Ok(())
-        };
-        tokio::select! {
-            started = start => started,
-            why = interrupt(timeout) => {
-                let fault = Fault::new(Code::TenantUnavailable, format!("{why} while waiting for the tenants"));
-                Err(fault.fix(format!("the cluster runs on; see: berth tenant list --cluster {}", cluster.name())).into())
-            }
-        }
-    })
+    let fix = format!("the cluster runs on; see: berth tenant list --cluster {}", cluster.name());
+    super::tenant::start_all(&cluster.kubeconfig()?, new, timeout, &fix)
 }
 
 /// Ends with the next command to type.
@@ -320,7 +295,7 @@ fn download(cache: &Cache, &Limit { timeout }: &Limit) -> Result<(), Fault> {
 }
 
 /// `path` as one word of a POSIX shell.
-fn quote(path: &Path) -> String {
+pub fn quote(path: &Path) -> String {
     let text = path.to_string_lossy();
     if text.chars().all(|letter| letter.is_ascii_alphanumeric() || "/._-".contains(letter)) {
         return text.into();

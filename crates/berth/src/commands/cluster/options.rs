@@ -1,16 +1,17 @@
 //! The flags of `berth cluster create`, and the settings that they come to.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use berth_cluster::{
-    Argument, Cache, MOST_NODES, NetworkSettings, NodeSettings, Port, RangeKind, Scoped, Settings,
-    Source, Volume,
+    Argument, MOST_NODES, NetworkSettings, NodeSettings, Port, RangeKind, Scoped, Settings, Volume,
 };
 use berth_manifest::{Label, Taint, quoted};
 use berth_network::{Ipv4Net, NetworkKind, Routing};
 
-use crate::{Context, Usage};
+use crate::Usage;
+use crate::config_file::either;
+use crate::programs::ProgramFlags;
 
 /// What the command line says, or a config file.
 #[derive(Debug, Default, clap::Args)]
@@ -18,6 +19,9 @@ pub struct Options {
     /// How many nodes [default: 1, or one for each pool]
     #[arg(long, value_name = "N", value_parser = node_count)]
     pub nodes: Option<u8>,
+    /// How many copies of the control plane: 1, or 3 or 5 to survive the loss of some [default: 1]
+    #[arg(long, value_name = "N", value_parser = server_count)]
+    pub servers: Option<u8>,
     /// Divide the nodes evenly into this many pools: pool-0, pool-1, ...
     #[arg(long, value_name = "N", value_parser = pool_count)]
     pub pools: Option<u8>,
@@ -65,11 +69,8 @@ pub struct Options {
     /// Give up after this long, such as 90s or 5m
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     pub timeout: Option<Duration>,
-    /// Use the etcd and Kubernetes programs in this folder, or in its bin, and download nothing
-    #[arg(long, env = "BERTH_CONTROL_PLANE_DIR", value_name = "DIR")]
-    pub control_plane_dir: Option<PathBuf>,
     #[command(flatten)]
-    pub downloads: Downloads,
+    pub programs: ProgramFlags,
 }
 
 #[derive(Debug, Default, clap::Args)]
@@ -86,27 +87,15 @@ pub struct NodeFlags {
     pub taints: Vec<Scoped<Taint>>,
 }
 
-#[derive(Debug, Default, clap::Args)]
-pub struct Downloads {
-    /// Keep downloads here, instead of in the state folder
-    #[arg(long, env = "BERTH_CACHE_DIR", value_name = "DIR")]
-    pub cache_dir: Option<PathBuf>,
-    /// Download from this mirror of the conda-forge channel
-    #[arg(long, env = "BERTH_CONDA_CHANNEL", value_name = "URL", hide_env_values = true)]
-    pub conda_channel: Option<String>,
-}
-
 impl Options {
     /// These flags, and from `file` whatever they leave unsaid. A list is replaced whole.
     pub fn or(self, file: Self) -> Self {
         fn unless<T>(flags: &[T], file: Vec<T>) -> Vec<T> {
             if flags.is_empty() { file } else { Vec::new() }
         }
-        fn either<T>(flags: Vec<T>, file: Vec<T>) -> Vec<T> {
-            if flags.is_empty() { file } else { flags }
-        }
         Self {
             nodes: self.nodes.or(file.nodes),
+            servers: self.servers.or(file.servers),
             pools: self.pools.or(file.pools),
             tenants: either(self.tenants, file.tenants),
             ports: either(self.ports, file.ports),
@@ -127,11 +116,7 @@ impl Options {
             arguments: either(self.arguments, file.arguments),
             merge_kubeconfig: self.merge_kubeconfig || file.merge_kubeconfig,
             timeout: self.timeout.or(file.timeout),
-            control_plane_dir: self.control_plane_dir.or(file.control_plane_dir),
-            downloads: Downloads {
-                cache_dir: self.downloads.cache_dir.or(file.downloads.cache_dir),
-                conda_channel: self.downloads.conda_channel.or(file.downloads.conda_channel),
-            },
+            programs: self.programs.or(file.programs),
         }
     }
 
@@ -162,6 +147,7 @@ impl Options {
         let settings = Settings {
             nodes: (0..count).map(Some).map(node).collect(),
             later_nodes: node(None),
+            servers: self.servers.unwrap_or(1),
             ports: self.ports.clone(),
             network: NetworkSettings { kind, no_services: self.no_services, no_dns: self.no_dns },
             routing: self.routing.unwrap_or(Routing::Direct),
@@ -171,11 +157,6 @@ impl Options {
             arguments: self.arguments.clone(),
         };
         settings.check().map(|()| settings).map_err(Usage)
-    }
-
-    pub fn programs(&self, context: &Context) -> Source {
-        let cache = || Source::Cache(self.downloads.cache(context));
-        self.control_plane_dir.clone().map_or_else(cache, Source::Folder)
     }
 }
 
@@ -206,13 +187,6 @@ impl NodeFlags {
     }
 }
 
-impl Downloads {
-    pub fn cache(&self, context: &Context) -> Cache {
-        let folder = self.cache_dir.clone().unwrap_or_else(|| context.state_dir().join("programs"));
-        Cache { folder, mirror: self.conda_channel.clone() }
-    }
-}
-
 pub fn no_such_node(node: u8, count: u8) -> String {
     format!("there is no node-{node}: the last is node-{}", count - 1)
 }
@@ -220,6 +194,12 @@ pub fn no_such_node(node: u8, count: u8) -> String {
 pub fn node_count(text: &str) -> Result<u8, String> {
     let count = text.parse().ok().filter(|count| (1..=MOST_NODES).contains(count));
     count.ok_or_else(|| format!("a cluster has from 1 to {MOST_NODES} nodes, not {}", quoted(text)))
+}
+
+/// An even number survives no more losses than the odd one below it.
+pub fn server_count(text: &str) -> Result<u8, String> {
+    let count = text.parse().ok().filter(|count| [1, 3, 5].contains(count));
+    count.ok_or_else(|| format!("a cluster has 1, 3 or 5 servers, not {}", quoted(text)))
 }
 
 pub fn pool_count(text: &str) -> Result<u8, String> {

@@ -1,5 +1,6 @@
 //! Forwards ports of the host into the cluster's network.
 
+mod health;
 mod tcp;
 mod udp;
 
@@ -12,6 +13,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::routes::Routes;
 use crate::sockets::Socket;
+pub use health::healthy;
 pub use tcp::connect;
 
 /// Where a port leads.
@@ -27,6 +29,9 @@ pub enum Hosts {
     One(Ipv4Addr),
     /// Whichever node answers.
     Nodes(watch::Receiver<Routes>),
+    /// The API servers that are healthy, each with its own port. A connection ends when its server
+    /// leaves the list, since one that has lost power would never close it.
+    Servers(watch::Receiver<Vec<SocketAddr>>),
 }
 
 impl Destination {
@@ -35,8 +40,19 @@ impl Destination {
         let hosts = match &self.hosts {
             Hosts::One(host) => vec![*host],
             Hosts::Nodes(routes) => routes.borrow().nodes.clone(),
+            Hosts::Servers(servers) => return servers.borrow().clone(),
         };
         hosts.into_iter().map(|host| (host, self.port).into()).collect()
+    }
+
+    /// Completes when `target` should have no more of a connection's bytes.
+    async fn forsakes(&self, target: Option<SocketAddr>) {
+        if let (Hosts::Servers(servers), Some(target)) = (&self.hosts, target)
+            && servers.clone().wait_for(|all| !all.contains(&target)).await.is_ok()
+        {
+            return;
+        }
+        std::future::pending().await
     }
 }
 

@@ -48,11 +48,15 @@ async fn relay(
         // A reset, which is as near to a refusal as an accepted connection can come.
         return client.set_zero_linger();
     };
-    last_answered.send_replace(server.peer_addr().ok());
+    let target = server.peer_addr().ok();
+    last_answered.send_replace(target);
     // Otherwise a small write, such as a watch event, can wait 40 ms for an acknowledgement.
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
-    tokio::io::copy_bidirectional(&mut client, &mut server).await.map(drop)
+    tokio::select! {
+        copied = tokio::io::copy_bidirectional(&mut client, &mut server) => copied.map(drop),
+        () = to.forsakes(target) => client.set_zero_linger(),
+    }
 }
 
 async fn first_to_answer(network: &Namespace, targets: Vec<SocketAddr>) -> Option<TcpStream> {

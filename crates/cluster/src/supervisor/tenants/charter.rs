@@ -54,25 +54,13 @@ fn charter(node: &str, records: &BTreeMap<String, Kept>) -> Charter {
 
 /// They go when the Node does.
 fn objects(name: &str, node: &Member, charter: &Charter) -> String {
-    const RBAC: &str = "rbac.authorization.k8s.io";
     let secret = Charter::secret(name);
     let owner = json!({"apiVersion": "v1", "kind": "Node", "name": name, "uid": node.uid});
     let metadata = json!({"name": secret, "namespace": NAMESPACE, "ownerReferences": [owner]});
     let data = k8s_openapi::ByteString(json!(charter).to_string().into());
-    let objects = [
-        json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": {Charter::KEY: data}}),
-        json!({
-            "apiVersion": format!("{RBAC}/v1"), "kind": "Role", "metadata": metadata,
-            "rules": [{
-                "apiGroups": [""], "resources": ["secrets"], "resourceNames": [secret],
-                "verbs": ["get", "list", "watch"],
-            }],
-        }),
-        json!({
-            "apiVersion": format!("{RBAC}/v1"), "kind": "RoleBinding", "metadata": metadata,
-            "roleRef": {"apiGroup": RBAC, "kind": "Role", "name": secret},
-            "subjects": [{"apiGroup": RBAC, "kind": "User", "name": format!("system:node:{name}")}],
-        }),
-    ];
-    objects.map(|object| object.to_string()).join("\n---\n")
+    crate::api::private_secret(
+        &metadata,
+        &json!({Charter::KEY: data}),
+        &format!("system:node:{name}"),
+    )
 }

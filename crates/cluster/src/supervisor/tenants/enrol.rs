@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddrV4;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use berth_controller::{Granted, Kubelet};
 use berth_daemon::patiently;
@@ -20,6 +20,7 @@ use super::record::{Enrolment, Kept};
 use super::{Host, Member, Members, external, hosted, unavailable};
 use crate::api::Api;
 use crate::files::bad_record;
+use crate::pki;
 use crate::settings::NodeSettings;
 
 /// The record of the tenant's [`Granted`] nodes, in its folder.
@@ -40,6 +41,8 @@ pub async fn nodes(
 ) -> Result<Option<String>, Fault> {
     let mut granted = host.members().await;
     granted.retain(|_, node| kept.spec.has_pool(node.pool.as_ref()));
+    granted
+        .retain(|_, node| node.reserved_for.is_empty() || node.reserved_for.contains(&kept.name));
     // Before anything is asked of its API server, which may not answer.
     let dismissed = kept.nodes.extract_if(.., |name, _| !granted.contains_key(name));
     kept.dismissed.extend(dismissed.map(|(name, _)| name));
@@ -153,13 +156,8 @@ pub async fn ask<T>(call: impl Future<Output = Result<T, String>>, what: &str) -
 
 /// Whether either certificate has had half of its life.
 fn is_old(credentials: &Credentials) -> bool {
-    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().cast_signed();
-    let midlife = |pem: &String| {
-        let (_, pem) = x509_parser::pem::parse_x509_pem(pem.as_bytes()).ok()?;
-        let validity = pem.parse_x509().ok()?.validity().clone();
-        Some(validity.not_before.timestamp().midpoint(validity.not_after.timestamp()))
-    };
+    let midlife = |pem: &String| pki::validity(pem).map(|(begins, ends)| begins.midpoint(ends));
     [&credentials.client_certificate, &credentials.serving_certificate]
         .into_iter()
-        .any(|pem| midlife(pem) < Some(now))
+        .any(|pem| midlife(pem) < Some(pki::unix_time()))
 }

@@ -2,18 +2,15 @@
 
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::process::Command;
-use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use berth_daemon::patiently;
 use berth_fault::Fault;
 use berth_state::Durability;
 use berth_tenancy::{Credentials, NAMESPACE, Tenant};
-use k8s_openapi::ByteString;
-use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
+
 use k8s_openapi::api::core::v1::Secret;
-use kube::ResourceExt;
-use kube::api::{Patch, PatchParams, PostParams};
+
 use kube::config::Kubeconfig;
 use serde_json::json;
 
@@ -21,7 +18,7 @@ use super::enrol::{GRANTED, ask};
 use super::life::Plane;
 use super::record::{Kept, log_prefix};
 use super::{Host, hosted, unavailable};
-use crate::api::{Api, reason};
+use crate::api::{Api, Signer};
 use crate::files::{self, OrCannot};
 use crate::pki::{Identity, Pair};
 use crate::supervisor::controller::CONTROLLER;
@@ -63,7 +60,7 @@ pub async fn reach(host: &Host, kept: &mut Kept) -> Result<Plane, Fault> {
 
     let mut controller = stage.confine(CONTROLLER, Command::new(own_executable()?))?;
     controller.args(["controller", "--kubeconfig", KUBECONFIG, "--granted-nodes", GRANTED]);
-    let mut services = Services::new(host.cluster.clone(), &log_prefix(&kept.name));
+    let mut services = Services::new(host.home.clone(), &log_prefix(&kept.name));
     services.start(CONTROLLER, controller)?;
     services.keep_running();
     Ok(Plane { api, _services: services, _forwarder: None })
@@ -120,8 +117,8 @@ pub async fn credentials(
     let authority =
         cluster.certificate_authority_data.and_then(|data| BASE64_STANDARD.decode(data).ok());
     let (client, serving) = tokio::try_join!(
-        sign(api, Identity::node(node), "kube-apiserver-client-kubelet", "client auth"),
-        sign(api, Identity::kubelet(node, address), "kubelet-serving", "server auth"),
+        sign(api, Identity::node(node), Signer::Client),
+        sign(api, Identity::kubelet(node, address), Signer::Serving),
     )?;
     Ok(Credentials {
         authority: String::from_utf8_lossy(&authority.unwrap_or_default()).into(),
@@ -133,35 +130,13 @@ pub async fn credentials(
     })
 }
 
-/// Asks one of Kubernetes' own signers, and approves the request.
-async fn sign(api: &Api, identity: Identity, signer: &str, usage: &str) -> Result<Pair, Fault> {
-    let (requests, pair) =
-        (kube::Api::<CertificateSigningRequest>::all(api.client()), identity.request()?);
-    let request = json!({
-        "metadata": {"generateName": "berth-"},
-        "spec": {
-            "request": ByteString(pair.certificate.into()),
-            "signerName": format!("kubernetes.io/{signer}"),
-            "usages": ["digital signature", usage],
-        },
-    });
-    let approval = json!({"status": {"conditions": [{"type": "Approved", "status": "True", "reason": "BerthTenant"}]}});
+async fn sign(api: &Api, identity: Identity, signer: Signer) -> Result<Pair, Fault> {
     let signed = async {
-        let request = serde_json::from_value(request).map_err(kube::Error::SerdeError)?;
-        let name = requests.create(&PostParams::default(), &request).await?.name_any();
-        requests.patch_approval(&name, &PatchParams::default(), &Patch::Merge(approval)).await?;
-        loop {
-            match requests.get(&name).await?.status.and_then(|status| status.certificate) {
-                Some(pem) => return Ok(String::from_utf8_lossy(&pem.0).into()),
-                None => tokio::time::sleep(Duration::from_millis(100)).await,
-            }
-        }
+        let request = api.request_certificate(&identity, signer).await?;
+        api.approve(request.name(), "BerthTenant").await?;
+        request.signed().await
     };
-    let what = format!("have kubernetes.io/{signer} sign a node's certificate");
-    Ok(Pair {
-        certificate: ask(async { signed.await.map_err(reason) }, &what).await?,
-        key: pair.key,
-    })
+    ask(signed, &format!("have {} sign a node's certificate", signer.name())).await
 }
 
 /// Takes berth's Nodes out of it, if it answers.

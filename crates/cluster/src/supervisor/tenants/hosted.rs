@@ -1,6 +1,6 @@
 //! A tenant's control plane, run beside that of `system`.
 
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::os::unix::fs::MetadataExt;
 use std::process::Command;
 
@@ -8,6 +8,7 @@ use berth_fault::{Code, Fault, OrFault};
 use berth_state::Durability;
 use berth_tenancy::{Credentials, NAMESPACE, Tenant};
 use serde_json::json;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::enrol::GRANTED;
 use super::life::Plane;
@@ -35,31 +36,27 @@ pub async fn start(host: &Host, kept: &mut Kept) -> Result<Plane, Fault> {
         store.admit(&kept.name).await?;
         kept.is_founded = true;
     }
+    let address = SocketAddrV4::new(*host.plane.address.ip(), kept.id.api_port());
     let plane = ControlPlane {
         stage,
         name: format!("{}-{}", host.plane.name, kept.name),
-        address: SocketAddrV4::new(*host.plane.address.ip(), kept.id.api_port()),
+        address,
         metrics_port: kept.id.metrics_port(),
         etcd: store::ADDRESS,
+        front: address,
         pod_range: kept.spec.pod_range,
         service_range: kept.spec.service_range,
-        no_ingress: host.plane.no_ingress,
+        ..host.plane.clone()
     };
     plane.issue_credentials()?;
     store.issue(&kept.name, &plane.stage.pki())?;
 
-    // If another program has taken its port meanwhile, a new kubeconfig is better than no tenant.
-    let listener = sockets::listen(&api_port(kept.port.unwrap_or(0)))
-        .or_else(|_| sockets::listen(&api_port(0)))?;
-    let local = listener.local_addr().or_fault(Code::TenantUnavailable, || "cannot listen")?;
-    (kept.port, kept.server) = (Some(local.port()), Some(plane.address));
-    host.keep(kept)?;
-    let to = Destination {
-        network: plane.stage.network.clone(),
-        hosts: Hosts::One(*plane.address.ip()),
-        port: plane.address.port(),
+    kept.server = Some(plane.address);
+    let (local, forwarder) = match plane.is_local {
+        true => forward(&plane, kept).map(|(local, task)| (local, Some(task)))?,
+        false => (plane.address.into(), None),
     };
-    let forwarder = ports::forward(Socket::Tcp(listener), to)?;
+    host.keep(kept)?;
     let admin = plane.stage.pki().kubeconfig(
         &plane.name,
         local,
@@ -68,7 +65,7 @@ pub async fn start(host: &Host, kept: &mut Kept) -> Result<Plane, Fault> {
     write_kubeconfig(host, kept, &admin)?;
     publish_kubeconfig(host, kept, &admin).await?;
 
-    let mut services = Services::new(host.cluster.clone(), &log_prefix(&kept.name));
+    let mut services = Services::new(host.home.clone(), &log_prefix(&kept.name));
     services.start(API_SERVER, api_server(&plane, host, kept)?)?;
     // Ahead of its roles, since the API server may need it to call a webhook as it starts.
     let mut controller = plane.berth_controller()?;
@@ -92,7 +89,25 @@ pub async fn start(host: &Host, kept: &mut Kept) -> Result<Plane, Fault> {
     services.wait_for(API_SERVER, "accept berth's objects", || api.apply(&manifests)).await?;
     plane.announce_controller(&mut services, &api).await?;
     services.keep_running();
-    Ok(Plane { api, _services: services, _forwarder: Some(forwarder) })
+    Ok(Plane { api, _services: services, _forwarder: forwarder })
+}
+
+/// Leads a port of the host's loopback address to its API server.
+fn forward(
+    plane: &ControlPlane,
+    kept: &mut Kept,
+) -> Result<(SocketAddr, AbortOnDropHandle<()>), Fault> {
+    // If another program has taken its port meanwhile, a new kubeconfig is better than no tenant.
+    let listener = sockets::listen(&api_port(kept.port.unwrap_or(0)))
+        .or_else(|_| sockets::listen(&api_port(0)))?;
+    let local = listener.local_addr().or_fault(Code::TenantUnavailable, || "cannot listen")?;
+    kept.port = Some(local.port());
+    let to = Destination {
+        network: plane.stage.network.clone(),
+        hosts: Hosts::One(*plane.address.ip()),
+        port: plane.address.port(),
+    };
+    Ok((local, ports::forward(Socket::Tcp(listener), to)?))
 }
 
 fn api_server(plane: &ControlPlane, host: &Host, kept: &Kept) -> Result<Command, Fault> {
@@ -167,7 +182,7 @@ pub fn credentials(
 
 /// For whoever has the cluster's own.
 pub fn write_kubeconfig(host: &Host, kept: &Kept, text: &str) -> Result<(), Fault> {
-    let (path, own) = (host.folder(&kept.name).join("kubeconfig"), host.cluster.kubeconfig_file());
+    let (path, own) = (host.folder(&kept.name).join("kubeconfig"), host.home.kubeconfig_file());
     let owner = own.metadata().or_cannot("read", &own)?;
     files::write_secret(&path, text, Durability::Volatile)?;
     files::give(&path, Some((owner.uid(), owner.gid())))

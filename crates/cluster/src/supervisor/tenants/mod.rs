@@ -18,7 +18,9 @@ use std::sync::Arc;
 
 use berth_daemon::{Change, patiently};
 use berth_fault::{Code, Fault};
-use berth_tenancy::{GUESTS_ANNOTATION, POOL_LABEL, Phase, SYSTEM, Status, Tenant};
+use berth_tenancy::{
+    GUESTS_ANNOTATION, POOL_LABEL, Phase, RESERVED_PREFIX, SYSTEM, Status, Tenant,
+};
 use futures::StreamExt;
 use ipnet::Ipv4Net;
 use k8s_openapi::api::core::v1::Node;
@@ -29,16 +31,16 @@ use tokio::sync::{OnceCell, watch};
 
 use self::record::Kept;
 use self::store::Store;
-use super::Supervisor;
+
 use super::control_plane::ControlPlane;
 use super::services::Services;
-use crate::Cluster;
-use crate::api::{Api, ready_condition, reason};
+use crate::api::{Api, address_of, ready_condition, reason};
+use crate::layout::Home;
 use crate::programs::API_SERVER;
 
 /// What the tenants' tasks share.
 struct Host {
-    cluster: Cluster,
+    home: Home,
     /// That of `system`, on which the others are modelled.
     plane: ControlPlane,
     mutates: bool,
@@ -61,29 +63,32 @@ struct Member {
     uid: String,
     address: Ipv4Addr,
     pool: Option<String>,
+    /// The only tenants that it may serve, unless there are none.
+    reserved_for: Vec<String>,
     is_ready: bool,
     /// The tenants of which it still has something.
     guests: Vec<String>,
 }
 
 /// Returns once Tenants can be created, and none shows a status from before this start.
-pub(super) async fn start(
-    supervisor: &Supervisor<'_>,
+pub async fn start(
+    plane: &ControlPlane,
+    lan: Ipv4Net,
     services: &mut Services,
     api: &Api,
     mutates: bool,
 ) -> Result<(), Fault> {
-    let Supervisor { cluster, plane, lan, .. } = supervisor;
+    let home = Home(plane.stage.folder.clone());
     let host = Arc::new(Host {
-        cluster: Cluster::clone(cluster),
         plane: plane.clone(),
         mutates,
-        lan: lan.range(),
+        lan,
         system: api.client(),
         store: OnceCell::new(),
         nodes: watch::Sender::default(),
         // One that was left out of the charters would be erased from the nodes.
-        records: watch::Sender::new(Kept::load_all(cluster)?),
+        records: watch::Sender::new(Kept::load_all(&home)?),
+        home,
     });
     let own = (berth_tenancy::SYSTEM_MANIFESTS)
         .replace("${POD_RANGE}", &plane.pod_range.to_string())
@@ -179,13 +184,13 @@ impl Host {
 
 impl Member {
     fn of(node: &Node) -> Option<(String, Self)> {
-        let addresses = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
-        let mut addresses = addresses.filter(|address| address.type_ == "InternalIP");
         let guests = node.annotations().get(GUESTS_ANNOTATION).into_iter();
+        let reservations = node.labels().keys().filter_map(|key| key.strip_prefix(RESERVED_PREFIX));
         let member = Self {
             uid: node.uid()?,
-            address: addresses.find_map(|address| address.address.parse().ok())?,
+            address: address_of(node)?,
             pool: node.labels().get(POOL_LABEL).cloned(),
+            reserved_for: reservations.map(String::from).collect(),
             is_ready: ready_condition(node).is_some_and(|ready| ready.status == "True"),
             guests: guests.flat_map(|list| list.split(',')).map(String::from).collect(),
         };

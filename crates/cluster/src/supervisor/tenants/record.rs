@@ -10,9 +10,9 @@ use berth_tenancy::{Credentials, Spec, TenantId};
 use serde::{Deserialize, Serialize};
 
 use super::{Host, unavailable};
-use crate::Cluster;
 use crate::cluster::FOLDER_MODE;
 use crate::files::{self, bad_record};
+use crate::layout::Home;
 
 const FILE: &str = "tenant.json";
 
@@ -55,11 +55,11 @@ impl Record for LastId {
 }
 
 impl Kept {
-    pub fn load_all(cluster: &Cluster) -> Result<BTreeMap<String, Self>, Fault> {
+    pub fn load_all(home: &Home) -> Result<BTreeMap<String, Self>, Fault> {
         let mut all = BTreeMap::new();
-        for name in files::names_in(&cluster.tenants_folder())? {
+        for name in files::names_in(&home.tenants_folder())? {
             if berth_tenancy::check_name(&name).is_ok() {
-                let stored = Self::load(&cluster.tenants_folder().join(&name).join(FILE));
+                let stored = Self::load(&home.tenants_folder().join(&name).join(FILE));
                 all.extend(stored.map_err(bad_record)?.map(|stored| (name, stored.value)));
             }
         }
@@ -69,7 +69,7 @@ impl Kept {
 
 impl Host {
     pub(super) fn folder(&self, tenant: &str) -> PathBuf {
-        self.cluster.tenants_folder().join(tenant)
+        self.home.tenants_folder().join(tenant)
     }
 
     pub(super) fn recall(&self, tenant: &str) -> Option<Kept> {
@@ -78,7 +78,7 @@ impl Host {
 
     /// The record of a new tenant.
     pub(super) fn register(&self, name: &str, uid: String, spec: Spec) -> Result<Kept, Fault> {
-        let counter = self.cluster.tenants_folder().join("last-id.json");
+        let counter = self.home.tenants_folder().join("last-id.json");
         let last = LastId::load(&counter).ok().flatten().map(|stored| stored.value.0);
         let is_free = |id: &TenantId| self.records.borrow().values().all(|kept| kept.id != *id);
         let id = TenantId::after(last).find(is_free).ok_or_else(|| {
@@ -112,7 +112,7 @@ impl Host {
 
     /// Removes the tenant's files, its programs' logs among them.
     pub(super) fn forget(&self, tenant: &str) -> Result<(), Fault> {
-        for folder in [self.cluster.logs_folder(), self.cluster.run_folder(), self.folder(tenant)] {
+        for folder in [self.home.logs_folder(), self.home.run_folder(), self.folder(tenant)] {
             let is_its = |name: &&String| match folder == self.folder(tenant) {
                 true => *name != FILE,
                 false => name.starts_with(&log_prefix(tenant)),

@@ -68,7 +68,7 @@ impl Store {
         stage.pki().issue("etcd", Authority::Etcd, &Identity::peer(ETCD, Ipv4Addr::LOCALHOST))?;
         let mut command = stage.etcd(ADDRESS)?;
         command.args(["--auto-compaction-retention=5m", "--quota-backend-bytes=8589934592"]);
-        let mut services = Services::new(host.cluster.clone(), "tenants.");
+        let mut services = Services::new(host.home.clone(), "tenants.");
         services.start(ETCD, command)?;
 
         let tls = tls(&stage.pki()).map_err(|error| {

@@ -1,4 +1,4 @@
-//! Chooses one controller to act, by a Lease.
+//! Chooses one of several programs to act, by a Lease.
 //!
 //! A holder is judged by how long its Lease has gone unchanged on our own clock, and never by the
 //! times that it wrote, so clocks need not agree.
@@ -7,33 +7,30 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use berth_fault::Fault;
-use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use k8s_openapi::jiff::Timestamp;
 use kube::api::PostParams;
 use kube::{Api, Client};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use crate::OrRefused;
-
-const LEASE: &str = "berth-controller";
-
-/// Others take the lease once it has gone unchanged for this long.
-const TERM_SECONDS: u16 = 30;
-/// The leader stops this long after its last renewal began: well before anyone may replace it.
-const DEADLINE: Duration = Duration::from_secs(20);
-const RENEWAL: Duration = Duration::from_secs(5);
-const RETRY: Duration = Duration::from_secs(2);
+use crate::fault;
 
 pub struct Election {
     leases: Api<Lease>,
+    lease: &'static str,
     candidate: Candidate,
 }
 
 impl Election {
-    pub fn new(client: Client, name: String) -> Self {
-        let candidate = Candidate { name, seen: None };
-        Self { leases: Api::namespaced(client, "kube-system"), candidate }
+    /// For `lease` in `kube-system`, which others take once it has gone unchanged for `term` seconds.
+    pub fn new(client: Client, lease: &'static str, term: u16, name: String) -> Self {
+        let candidate = Candidate { name, term, seen: None };
+        Self { leases: Api::namespaced(client, "kube-system"), lease, candidate }
+    }
+
+    fn part_of_term(&self, fifteenths: f32) -> Duration {
+        Duration::from_secs_f32(f32::from(self.candidate.term) * fifteenths / 15.0)
     }
 
     /// Runs `work` for each spell as the leader, and drops it when that ends.
@@ -52,20 +49,22 @@ impl Election {
     async fn win(&mut self) -> Instant {
         loop {
             let began = Instant::now();
-            match timeout(RENEWAL, self.claim()).await {
+            let limit = self.part_of_term(5.0);
+            match timeout(limit, self.claim()).await {
                 Ok(Ok(true)) => return began,
                 Ok(Ok(false)) => {}
                 Ok(Err(fault)) => tracing::warn!("{fault}"),
-                Err(_) => tracing::warn!("the API server did not answer in {RENEWAL:?}"),
+                Err(_) => tracing::warn!("the API server did not answer in {limit:?}"),
             }
-            sleep(RETRY).await;
+            sleep(self.part_of_term(1.0)).await;
         }
     }
 
     async fn hold(&mut self, mut since: Instant) {
         loop {
-            sleep(RENEWAL).await;
-            match timeout_at(since + DEADLINE, self.win()).await {
+            sleep(self.part_of_term(2.5)).await;
+            // Well before anyone may take the lease.
+            match timeout_at(since + self.part_of_term(10.0), self.win()).await {
                 Ok(renewed) => since = renewed,
                 Err(_) => return,
             }
@@ -74,26 +73,31 @@ impl Election {
 
     /// Takes or renews the lease. Of two that try at once, the API server refuses one.
     async fn claim(&mut self) -> Result<bool, Fault> {
-        let found = self.leases.get_opt(LEASE).await.or_refused("read the lease")?;
+        let found = self
+            .leases
+            .get_opt(self.lease)
+            .await
+            .map_err(|error| fault("read the lease", &error))?;
         let (exists, mut lease) = (found.is_some(), found.unwrap_or_default());
         lease.spec = self.candidate.bid(lease.spec.unwrap_or_default(), Instant::now());
         if lease.spec.is_none() {
             return Ok(false);
         }
-        lease.metadata.name = Some(LEASE.into());
+        lease.metadata.name = Some(self.lease.into());
         let written = match exists {
-            true => self.leases.replace(LEASE, &PostParams::default(), &lease).await,
+            true => self.leases.replace(self.lease, &PostParams::default(), &lease).await,
             false => self.leases.create(&PostParams::default(), &lease).await,
         };
         match written {
             Err(kube::Error::Api(status)) if status.code == 409 => Ok(false),
-            written => written.map(|_| true).or_refused("write the lease"),
+            written => written.map(|_| true).map_err(|error| fault("write the lease", &error)),
         }
     }
 }
 
 struct Candidate {
     name: String,
+    term: u16,
     /// The lease, and when it was first seen to be so.
     seen: Option<(LeaseSpec, Instant)>,
 }
@@ -112,7 +116,7 @@ impl Candidate {
             }
             lease.acquire_time.clone_from(&time);
         }
-        let lease_duration_seconds = Some(TERM_SECONDS.into());
+        let lease_duration_seconds = Some(self.term.into());
         Some(LeaseSpec { renew_time: time, lease_duration_seconds, ..lease })
     }
 }
@@ -123,7 +127,7 @@ mod tests {
 
     #[test]
     fn a_rival_waits_a_whole_term_after_the_last_renewal_and_a_namesake_does_not() {
-        let candidate = |name: &str| Candidate { name: name.into(), seen: None };
+        let candidate = |name: &str| Candidate { name: name.into(), term: 30, seen: None };
         let began = Instant::now();
         let at = |seconds| began + Duration::from_secs(seconds);
         let first = candidate("a").bid(LeaseSpec::default(), at(0)).unwrap();

@@ -1,4 +1,4 @@
-//! Showing how far a slow command has come, and learning that it should give up.
+//! Showing how far a slow command has come, asking leave for one, and learning that it should give up.
 
 use std::cell::RefCell;
 use std::io::{IsTerminal, Write};
@@ -33,6 +33,19 @@ pub fn interrupt(timeout: Option<Duration>) -> impl Interrupt {
         }
         "interrupted".into()
     }
+}
+
+/// Has the user type `word`, to accept `loss`.
+pub fn confirm(loss: &str, word: &str) -> anyhow::Result<()> {
+    if !std::io::stdin().is_terminal() {
+        return Err(crate::Usage(format!("{loss}: add --yes to confirm")).into());
+    }
+    eprint!("Warning: {loss}. Type {word} to confirm: ");
+    std::io::stderr().flush()?;
+    let mut answer = String::new();
+    std::io::stdin().read_line(&mut answer)?;
+    anyhow::ensure!(answer.trim() == word, "nothing was changed");
+    Ok(())
 }
 
 /// A line for each phase on standard error: a spinner on a terminal, plain text otherwise.

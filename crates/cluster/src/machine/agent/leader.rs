@@ -1,0 +1,106 @@
+//! What one server does for all: it has the floating address, takes the requests for metrics, judges
+//! the nodes' serving certificates, and takes dead servers out of etcd.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use berth_daemon::{Change, Election};
+use berth_fault::Fault;
+use berth_network::{FloatingAddress, Namespace};
+use futures::StreamExt;
+use k8s_openapi::api::core::v1::Node;
+use kube::ResourceExt;
+
+use super::Agent;
+use super::server::insist;
+use crate::api::Api;
+use crate::machine::ask;
+use crate::supervisor::control_plane::ControlPlane;
+
+/// A leader stops after two thirds of this without a renewal, and its address then lapses in the rest.
+const TERM_SECONDS: u16 = 12;
+
+/// One announcement can be lost.
+const ANNOUNCEMENTS: u32 = 3;
+
+impl Agent<'_> {
+    /// Through its own API server, so a server where that is down cannot lead.
+    pub(super) async fn stand_for_leader(
+        &self,
+        plane: &ControlPlane,
+        api: &Api,
+    ) -> Result<Infallible, Fault> {
+        let (metrics, floating) = (plane.metrics_manifests()?, self.floating_address()?);
+        let announce_metrics = || {
+            ask("take the requests for metrics", async {
+                plane.stage.is_listening(plane.metrics_address().into()).await?;
+                api.apply(&metrics).await
+            })
+        };
+        let lead = || async {
+            tokio::join!(
+                hold(floating.as_ref()),
+                insist(announce_metrics),
+                self.approve(plane, api),
+                self.bury(api)
+            )
+        };
+        let election =
+            Election::new(api.client(), "berth-server", TERM_SECONDS, self.spec.own.name.clone());
+        Ok(election.while_leading(lead).await)
+    }
+
+    fn floating_address(&self) -> Result<Option<FloatingAddress>, Fault> {
+        let address = self.spec.shared.floating_address.filter(|_| self.spec.is_server());
+        address
+            .map(|address| {
+                FloatingAddress::new(Namespace::current()?, address, self.spec.own.address)
+            })
+            .transpose()
+    }
+
+    pub(super) async fn release_floating_address(&self) {
+        if let Ok(Some(floating)) = self.floating_address() {
+            // It would lapse by itself.
+            _ = floating.release().await;
+        }
+    }
+
+    /// A dead member counts against the majority. Deleting its Node says that it will not return.
+    async fn bury(&self, api: &Api) {
+        let mut changes = Box::pin(berth_daemon::changes(kube::Api::<Node>::all(api.client()), ""));
+        while let Some(change) = changes.next().await {
+            if let Change::Gone(node) = change
+                && let Err(fault) = self.remove_if_dead(&node.name_any()).await
+            {
+                tracing::warn!("{fault}");
+            }
+        }
+    }
+
+    async fn remove_if_dead(&self, name: &str) -> Result<(), Fault> {
+        let etcd = self.machine.etcd(self.spec.own.address)?;
+        for member in etcd.members().await?.iter().filter(|member| member.name == name) {
+            if let Some(address) = member.address()
+                && self.machine.etcd(address)?.members().await.is_err()
+            {
+                etcd.remove(member).await?;
+                tracing::info!("{name} is no longer a member of etcd");
+            }
+        }
+        Ok(())
+    }
+}
+
+async fn hold(floating: Option<&FloatingAddress>) {
+    let Some(floating) = floating else { return };
+    let mut renewals = 0_u32;
+    loop {
+        // Now and then too, for a host that missed them all.
+        match floating.renew(renewals < ANNOUNCEMENTS || renewals.is_multiple_of(30)).await {
+            Ok(()) => renewals = renewals.wrapping_add(1),
+            Err(fault) => tracing::warn!("{fault}"),
+        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+}

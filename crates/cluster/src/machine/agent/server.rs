@@ -1,0 +1,217 @@
+//! A server's control plane, and its place among etcd's members.
+
+use std::convert::Infallible;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::process::Command;
+use std::time::Duration;
+
+use berth_fault::{Code, Fault};
+use berth_network::{Namespace, subnet_of};
+use berth_state::Durability;
+
+use super::Agent;
+use crate::api::Api;
+use crate::machine::etcd::{self, Member};
+use crate::machine::spec::{Shared, Spec};
+use crate::machine::{ask, discovery};
+use crate::pki::{Authority, Identity};
+use crate::programs::{API_SERVER, CONTROLLER_MANAGER, ETCD, Programs, SCHEDULER};
+use crate::supervisor::control_plane::ControlPlane;
+use crate::supervisor::controller::CONTROLLER;
+use crate::supervisor::services::Services;
+use crate::supervisor::stage::{Stage, peer_url};
+use crate::supervisor::{METRICS_PORT, tenants};
+use crate::{Argument, files};
+
+impl Agent<'_> {
+    /// It waits for as long as the other servers take: after a power cut, they come in any order.
+    pub(super) async fn run_control_plane(&self) -> Result<Infallible, Fault> {
+        let Some(programs) = &self.spec.programs else { return std::future::pending().await };
+        programs.check()?;
+        let (plane, mut services) =
+            (self.plane(programs)?, Services::new(self.machine.home.clone(), ""));
+        self.issue_credentials(&plane)?;
+        let mut start = |name: &str, mut command: Command, flags: &[&str]| {
+            command.args(flags).args(Argument::of(&self.spec.shared.arguments, name));
+            services.start(name, command).map(|()| services.keep_running())
+        };
+
+        start(ETCD, self.etcd(&plane).await?, &[])?;
+        insist(|| self.gain_a_vote()).await;
+        let mutates = plane.has_mutating_policies();
+        let flags = [
+            // For the floating address too.
+            "--bind-address=0.0.0.0",
+            // A newcomer reads cluster-info, and a relay asks whether the server is ready.
+            "--anonymous-auth=true",
+            "--enable-bootstrap-token-auth",
+            "--enable-priority-and-fairness=true",
+        ];
+        start(API_SERVER, plane.api_server(mutates)?, &flags)?;
+        let mut api = self.machine.administrator(plane.address)?;
+        insist(|| ask("find the API server ready", api.is_ready())).await;
+
+        let lifetime = format!(
+            "--cluster-signing-duration={}s",
+            self.spec.shared.certificate_lifetime.as_secs()
+        );
+        let flags =
+            ["--leader-elect=true", "--controllers=*,bootstrapsigner,tokencleaner", &lifetime];
+        start(CONTROLLER_MANAGER, plane.controller_manager()?, &flags)?;
+        start(SCHEDULER, plane.scheduler()?, &["--leader-elect=true"])?;
+        api.is_established =
+            insist(|| ask("read the cluster's settings", Shared::read(&api))).await.is_some();
+        insist(|| self.furnish(&plane, &api, mutates)).await;
+        start(CONTROLLER, plane.berth_controller()?, &[])?;
+
+        if self.spec.is_founder {
+            let lan = subnet_of(&Namespace::current()?, self.spec.own.address).await?;
+            tenants::start(
+                &plane,
+                lan.unwrap_or(self.spec.own.address.into()),
+                &mut services,
+                &api,
+                mutates,
+            )
+            .await?;
+        }
+        self.stand_for_leader(&plane, &api).await
+    }
+
+    fn plane(&self, programs: &Programs) -> Result<ControlPlane, Fault> {
+        let Spec { own, shared, .. } = &self.spec;
+        let (pod_range, service_range) =
+            shared.pod_range.zip(shared.service_range).ok_or_else(|| {
+                Fault::new(Code::StateUnusable, "the machine's record lacks the cluster's ranges")
+            })?;
+        let floating = shared.floating_address.iter().map(Ipv4Addr::to_string);
+        Ok(ControlPlane {
+            stage: Stage {
+                programs: programs.folder().into(),
+                folder: self.machine.home.0.clone(),
+                network: Namespace::current()?,
+                cgroup: self.cgroup.clone(),
+                lifetime: shared.certificate_lifetime,
+            },
+            name: "cluster".into(),
+            address: self.spec.api(),
+            front: self.spec.api(),
+            aliases: floating
+                .chain(shared.api_names.iter().cloned())
+                .chain([own.name.clone()])
+                .collect(),
+            server: own.name.clone(),
+            is_local: false,
+            metrics_port: METRICS_PORT,
+            etcd: (own.address, etcd::PORT).into(),
+            pod_range,
+            service_range,
+            no_ingress: shared.no_ingress,
+        })
+    }
+
+    fn issue_credentials(&self, plane: &ControlPlane) -> Result<(), Fault> {
+        let (pki, path) = (plane.stage.pki(), self.machine.home.kubeconfig_file());
+        plane.issue_credentials()?;
+        pki.issue("etcd", Authority::Etcd, &Identity::peer(ETCD, self.spec.own.address))?;
+        pki.issue("etcd-client", Authority::Etcd, &Identity::client(API_SERVER))?;
+        let admin = pki.kubeconfig(
+            &plane.name,
+            self.spec.front().into(),
+            &Identity::administrator("berth-admin"),
+        )?;
+        files::write_secret(&path, &admin, Durability::Durable)?;
+        files::give(&path, self.spec.owner)
+    }
+
+    /// Once it has a store, etcd goes by that, and ignores what it is told of its peers.
+    async fn etcd(&self, plane: &ControlPlane) -> Result<Command, Fault> {
+        let (own, has_store) =
+            (&self.spec.own, self.machine.home.0.join("etcd/member/wal").exists());
+        let mut command = plane.stage.etcd_member(&own.name, "etcd", plane.etcd)?;
+        let others: Vec<_> = self
+            .machine
+            .servers(&self.spec)
+            .into_iter()
+            .filter(|&it| it != self.spec.api().into())
+            .collect();
+        // With others, a first server that has lost its store must not begin a second cluster.
+        if has_store
+            || self.spec.is_founder && others.iter().all(|&it| it == self.spec.front().into())
+        {
+            command.arg(format!("--initial-cluster={}={}", own.name, peer_url(plane.etcd)));
+            return Ok(command);
+        }
+        let members = insist(|| self.enlist(&others)).await;
+        let entry = |member: &Member| {
+            let name = match member.name.as_str() {
+                _ if member.is_at(own.address) => &own.name,
+                "" => &member.id,
+                name => name,
+            };
+            format!("{name}={}", member.peer_urls.concat())
+        };
+        let members = Vec::from_iter(members.iter().map(entry)).join(",");
+        command.args(["--initial-cluster-state=existing", &format!("--initial-cluster={members}")]);
+        Ok(command)
+    }
+
+    /// As a learner, so that a server that then fails to start costs the others nothing.
+    async fn enlist(&self, others: &[SocketAddr]) -> Result<Vec<Member>, Fault> {
+        let (address, (etcd, members)) =
+            (self.spec.own.address, self.machine.reach_etcd(others).await?);
+        match members.iter().find(|member| member.is_at(address)) {
+            Some(own) if own.name.is_empty() => return Ok(members),
+            // It has run, and has lost its store.
+            Some(own) => etcd.remove(own).await?,
+            None => {}
+        }
+        etcd.add_learner(address).await
+    }
+
+    async fn gain_a_vote(&self) -> Result<(), Fault> {
+        let (etcd, members) = self.machine.reach_etcd(&self.machine.servers(&self.spec)).await?;
+        match members.iter().find(|member| member.is_at(self.spec.own.address)) {
+            Some(own) if own.is_learner => etcd.promote(own).await,
+            Some(_) => Ok(()),
+            None => {
+                Err(Fault::new(Code::EtcdUnavailable, "this server has been removed from etcd")
+                    .fix("run `berth reset`, and join it again"))
+            }
+        }
+    }
+
+    /// The settings come last: to a newcomer they say that the cluster is berth's, and is whole.
+    async fn furnish(&self, plane: &ControlPlane, api: &Api, mutates: bool) -> Result<(), Fault> {
+        let info = discovery::cluster_info(self.spec.front(), &self.machine.authority()?);
+        for manifests in [
+            plane.node_manifests(mutates),
+            plane.controller_manifests(),
+            include_str!("joining.yaml").into(),
+            info,
+        ] {
+            ask("create berth's objects", api.apply(&manifests)).await?;
+        }
+        let publish = async {
+            match Shared::read(api).await? {
+                Some(theirs) if theirs.generation >= self.spec.shared.generation => Ok(()),
+                _ => self.spec.shared.publish(&api.client().into()).await,
+            }
+        };
+        ask("publish the cluster's settings", publish).await
+    }
+}
+
+/// Repeats `step` until it succeeds. A failure is logged once it has lasted.
+pub async fn insist<T, F: Future<Output = Result<T, Fault>>>(step: impl Fn() -> F) -> T {
+    let mut failures = 0_u32;
+    loop {
+        match step().await {
+            Ok(done) => return done,
+            Err(fault) if failures >= 64 && failures.is_power_of_two() => tracing::warn!("{fault}"),
+            Err(_) => {}
+        }
+        failures = failures.saturating_add(1);
+        tokio::time::sleep(Duration::from_millis((50 + 2 * u64::from(failures)).min(1000))).await;
+    }
+}
