@@ -19,6 +19,7 @@ mod isolation;
 mod join;
 mod kube;
 mod kubectl;
+mod machines;
 mod policy;
 mod postgres;
 mod recovery;
