@@ -106,6 +106,14 @@ impl Machine {
         )?;
         let as_node = self.as_node()?.api(server)?;
         refuse_namesake(&as_node, &spec.own).await?;
+        match self.learn_servers(&as_node).await {
+            Err(fault) if spec.is_foreign && fault.code == Code::ApiForbidden => {
+                let advice = "pods here will have no Services, and no way to other nodes, until an \
+                              administrator runs: berth manifests | kubectl apply -f -";
+                progress(Progress::Warning(advice.into()));
+            }
+            learnt => learnt?,
+        }
         match authorities {
             Some(authorities) => Pki::import(&self.home.pki_folder(), &authorities)?,
             None if spec.is_foreign => {}

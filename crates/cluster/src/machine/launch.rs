@@ -7,7 +7,7 @@ use std::time::Duration;
 use berth_fault::{Code, Fault};
 use berth_state::{Durability, Record};
 use k8s_openapi::api::core::v1::Node;
-use k8s_openapi::api::discovery::v1::EndpointSlice;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::api::{Patch, PatchParams};
 use serde::{Deserialize, Serialize};
@@ -161,11 +161,6 @@ impl Machine {
             ready = self.await_steady(spec, stale) => ready,
         };
         files::remove(&self.waiting_note())?;
-        if outcome.is_ok() && spec.is_foreign && self.lacks_role().await {
-            let advice = "pods here have no Services, and cannot reach other nodes, until an administrator \
-                          runs: berth manifests | kubectl apply -f -";
-            progress(Progress::Warning(advice.into()));
-        }
         outcome.map(|()| Outcome {
             node: spec.own.name.clone(),
             kubeconfig: spec.is_server().then(|| self.home.kubeconfig_file()),
@@ -173,13 +168,6 @@ impl Machine {
             needs_network: spec.shared.network == berth_network::NetworkKind::Cni,
             lacks_systemd: !super::service::has_systemd(),
         })
-    }
-
-    async fn lacks_role(&self) -> bool {
-        let Ok(api) = self.as_node().and_then(|node| node.api(RELAY)) else { return false };
-        let slices = kube::Api::<EndpointSlice>::namespaced(api.client(), "default");
-        let found = berth_daemon::patiently(slices.get("kubernetes")).await;
-        matches!(found, Err(kube::Error::Api(status)) if status.code == 403)
     }
 
     async fn await_steady(&self, spec: &Spec, since: Option<i64>) -> Result<(), Fault> {

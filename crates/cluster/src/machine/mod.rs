@@ -21,6 +21,7 @@ mod init;
 mod join;
 mod launch;
 mod reset;
+mod servers;
 mod service;
 mod settings;
 mod snapshot;

@@ -99,17 +99,11 @@ impl Machine {
 
     /// While its own member still runs, since the others may need its vote. False if there are no others.
     async fn leave_etcd(&self, spec: &Spec, progress: &dyn Fn(Progress)) -> bool {
-        let servers = self.servers(spec);
-        if servers
-            .iter()
-            .all(|&server| server == spec.api().into() || server == spec.front().into())
-            && spec.is_founder
-        {
-            // It may still have heard of no server that has just joined.
-            let members = async { self.etcd(spec.own.address)?.members().await }.await;
-            if !members.is_ok_and(|members| members.len() > 1) {
-                return false;
-            }
+        let (servers, members) =
+            (self.servers(spec), async { self.etcd(spec.own.address)?.members().await });
+        // It may not have heard yet of a server that has just joined.
+        if self.other_servers(spec).is_empty() && !members.await.is_ok_and(|all| all.len() > 1) {
+            return false;
         }
         progress(Progress::Phase("Leaving etcd".into()));
         let mut last = Fault::new(Code::EtcdUnavailable, "etcd does not answer");
@@ -142,7 +136,7 @@ impl Machine {
     }
 
     async fn delete_own_node(&self, spec: &Spec, progress: &dyn Fn(Progress)) {
-        for server in self.servers(spec).into_iter().skip(1) {
+        for server in self.other_servers(spec) {
             let Ok(api) = self.administrator(server) else { continue };
             if ask("delete the Node", api.forget_node(&spec.own.name)).await.is_ok() {
                 return;

@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use berth_fault::{Code, Fault, OrFault};
-use berth_state::Record;
+
 use serde::{Deserialize, Serialize};
 
-use super::spec::{Servers, Shared, Spec};
+use super::spec::{Shared, Spec};
 use super::{AuthorityHash, Machine, etcd};
 use crate::Progress;
-use crate::files::{self, OrCannot, bad_record};
+use crate::files::{self, OrCannot};
 use crate::pki::{Authorities, Pki};
 use crate::supervisor::stage::peer_url;
 
@@ -105,13 +105,14 @@ impl Machine {
         fs::rename(&restored, &store).or_cannot("create", &store)?;
         spec.shared.advance();
         spec.entry = spec.api();
-        Servers::default().save(&self.servers_record()).map_err(bad_record)
+        spec.is_founder = true;
+        self.forget_servers()
     }
 
     /// They would go on as a second cluster with the same authority.
     async fn refuse_other_servers(&self, old: &Spec) -> Result<(), Fault> {
         let members = self.etcd(old.own.address)?.members().await.unwrap_or_default();
-        let known = self.servers(old).into_iter().filter(|&server| server != old.front().into());
+        let known = self.other_servers(old).into_iter();
         let mut others: Vec<_> = known
             .chain(members.iter().filter_map(|it| Some((it.address()?, etcd::PORT).into())))
             .collect();

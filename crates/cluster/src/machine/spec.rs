@@ -1,6 +1,6 @@
 //! What lasts of a machine's settings, and of its cluster's.
 
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -141,40 +141,5 @@ impl Shared {
             "data": {KEY: json!(self).to_string()},
         });
         api.apply(&map.to_string()).await
-    }
-}
-
-/// The API servers that a machine last knew of.
-#[derive(Default, Serialize, Deserialize)]
-pub struct Servers(pub Vec<SocketAddr>);
-
-impl Record for Servers {
-    const VERSION: u32 = 1;
-    const DURABILITY: Durability = Durability::Durable;
-}
-
-impl super::Machine {
-    pub(super) fn servers_record(&self) -> PathBuf {
-        self.home.0.join("servers.json")
-    }
-
-    /// Every way to the API that is known, its own server first.
-    pub(super) fn servers(&self, spec: &Spec) -> Vec<SocketAddr> {
-        let known = Servers::load(&self.servers_record()).ok().flatten().map(|stored| stored.value);
-        let floating =
-            spec.shared.floating_address.map(|address| SocketAddr::from((address, API_PORT)));
-        let own = spec.is_server().then(|| spec.api().into());
-        let mut all = Vec::new();
-        for server in own
-            .into_iter()
-            .chain(known.unwrap_or_default().0)
-            .chain([spec.entry.into()])
-            .chain(floating)
-        {
-            if !all.contains(&server) {
-                all.push(server);
-            }
-        }
-        all
     }
 }

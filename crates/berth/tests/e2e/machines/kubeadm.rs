@@ -60,7 +60,11 @@ fn a_machine_joins_a_cluster_of_kubeadm() {
 
         let pod = serve(&kube, "w1");
         kube.run("expose pod on-w1 --port=80");
-        await_output(&kube, "exec on-w1 -- timeout 5 wget -qO- on-w1.default.svc.cluster.local", "w1");
+        await_output(
+            &kube,
+            "exec on-w1 -- timeout 5 wget -qO- on-w1.default.svc.cluster.local",
+            "w1",
+        );
         worker.run(&format!("{invitation} --service-proxy kube-proxy"));
         assert_undisturbed(&kube, &pod);
         eventually("its one certificate", || match kube.run("get csr --no-headers") {

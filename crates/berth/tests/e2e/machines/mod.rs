@@ -239,7 +239,10 @@ fn tenants_span_machines() {
 
         for machine in [&reserved, &shared, &server] {
             machine.run("reset --yes");
-            assert_eq!(machine.sh("nft list tables; ip -br link | grep -c ."), "2\n");
+            assert_eq!(
+                machine.sh("nft list tables; ip -br link | grep -v -e ^lo -e ^eth0 || true"),
+                ""
+            );
         }
         assert_eq!(
             sh(&format!("grep -c {} /proc/self/mounts || true", std::env::temp_dir().display())),

@@ -1,7 +1,7 @@
 //! A server's control plane, and its place among etcd's members.
 
 use std::convert::Infallible;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::Ipv4Addr;
 use std::process::Command;
 use std::time::Duration;
 
@@ -129,20 +129,12 @@ impl Agent<'_> {
         let (own, has_store) =
             (&self.spec.own, self.machine.home.0.join("etcd/member/wal").exists());
         let mut command = plane.stage.etcd_member(&own.name, "etcd", plane.etcd)?;
-        let others: Vec<_> = self
-            .machine
-            .servers(&self.spec)
-            .into_iter()
-            .filter(|&it| it != self.spec.api().into())
-            .collect();
         // With others, a first server that has lost its store must not begin a second cluster.
-        if has_store
-            || self.spec.is_founder && others.iter().all(|&it| it == self.spec.front().into())
-        {
+        if has_store || self.spec.is_founder && self.machine.other_servers(&self.spec).is_empty() {
             command.arg(format!("--initial-cluster={}={}", own.name, peer_url(plane.etcd)));
             return Ok(command);
         }
-        let members = insist(|| self.enlist(&others)).await;
+        let members = insist(|| self.enlist()).await;
         let entry = |member: &Member| {
             let name = match member.name.as_str() {
                 _ if member.is_at(own.address) => &own.name,
@@ -157,9 +149,9 @@ impl Agent<'_> {
     }
 
     /// As a learner, so that a server that then fails to start costs the others nothing.
-    async fn enlist(&self, others: &[SocketAddr]) -> Result<Vec<Member>, Fault> {
-        let (address, (etcd, members)) =
-            (self.spec.own.address, self.machine.reach_etcd(others).await?);
+    async fn enlist(&self) -> Result<Vec<Member>, Fault> {
+        let (address, others) = (self.spec.own.address, self.machine.other_servers(&self.spec));
+        let (etcd, members) = self.machine.reach_etcd(&others).await?;
         match members.iter().find(|member| member.is_at(address)) {
             Some(own) if own.name.is_empty() => return Ok(members),
             // It has run, and has lost its store.

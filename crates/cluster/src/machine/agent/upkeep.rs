@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use berth_fault::Fault;
 use berth_state::Record;
-use k8s_openapi::api::discovery::v1::EndpointSlice;
+
 use tokio::sync::watch;
 use tokio::time::sleep;
 
 use super::Agent;
-use crate::api::{Api, Signer, reason};
+use crate::api::{Api, Signer};
 use crate::files::bad_record;
-use crate::machine::spec::{Servers, Shared, Spec};
+use crate::machine::spec::{Shared, Spec};
 use crate::machine::{RELAY, ask, credentials};
 use crate::pki::unix_time;
 
@@ -37,8 +37,8 @@ impl Agent<'_> {
                     Err(fault) if told.as_ref() != Some(fault) => tracing::warn!("{fault}"),
                     _ => {}
                 }
-                // Sooner at first, so that the other servers are known by when `join` returns.
-                sleep(if outcome.is_ok() { PERIOD } else { PERIOD / 10 }).await;
+
+                sleep(PERIOD).await;
                 told = outcome.err();
             }
         };
@@ -55,11 +55,8 @@ impl Agent<'_> {
         servers: &watch::Sender<Vec<SocketAddr>>,
     ) -> Result<bool, Fault> {
         let (machine, spec) = (self.machine, &self.spec);
-        let found = ask("list the API servers", api_servers(api)).await?;
-        if found.iter().any(|server| !servers.borrow().contains(server)) {
-            Servers(found).save(&machine.servers_record()).map_err(bad_record)?;
-            servers.send_replace(machine.servers(spec));
-        }
+        machine.learn_servers(api).await?;
+        servers.send_replace(machine.servers(spec));
         if spec.is_foreign {
             return Ok(false);
         }
@@ -108,14 +105,4 @@ impl Agent<'_> {
         }
         Ok(())
     }
-}
-
-async fn api_servers(api: &Api) -> Result<Vec<SocketAddr>, String> {
-    let slices = kube::Api::<EndpointSlice>::namespaced(api.client(), "default");
-    let slice = slices.get("kubernetes").await.map_err(reason)?;
-    let port = slice.ports.iter().flatten().find_map(|port| u16::try_from(port.port?).ok());
-    let addresses = slice.endpoints.iter().flat_map(|endpoint| &endpoint.addresses);
-    Ok(addresses
-        .filter_map(|address| Some(SocketAddr::new(address.parse().ok()?, port?)))
-        .collect())
 }
