@@ -239,10 +239,11 @@ fn tenants_span_machines() {
 
         for machine in [&reserved, &shared, &server] {
             machine.run("reset --yes");
-            assert_eq!(
-                machine.sh("nft list tables; ip -br link | grep -v -e ^lo -e ^eth0 || true"),
-                ""
-            );
+            // The kernel takes a router's link away a moment after its namespace.
+eventually("its links to go", || match machine.sh("nft list tables; ip -br link | grep -v -e ^lo -e ^eth0 || true") {
+left if left.is_empty() => Ok(()),
+left => Err(left),
+});
         }
         assert_eq!(
             sh(&format!("grep -c {} /proc/self/mounts || true", std::env::temp_dir().display())),
