@@ -8,9 +8,6 @@ use berth_fault::Fault;
 use crate::config_file::Field;
 use crate::{Context, Usage};
 
-/// What is run on a CPU for which berth pins no packages.
-const USUAL_VERSION: &str = "1.34.3";
-
 #[derive(Debug, Default, clap::Args)]
 #[command(next_help_heading = "The control plane's programs")]
 pub struct ProgramFlags {
@@ -86,15 +83,11 @@ impl ProgramFlags {
 
     pub fn release(&self) -> Option<Release> {
         let release = Release {
-            version: self.kubernetes_version.clone().unwrap_or_else(|| USUAL_VERSION.into()),
+            version: self.kubernetes_version.clone(),
             repository: self.image_repository.clone(),
             etcd: self.etcd_version.clone(),
         };
-        self.kubernetes_version
-            .as_ref()
-            .or(release.repository.as_ref())
-            .or(release.etcd.as_ref())?;
-        Some(release)
+        Some(release).filter(|release| *release != Release::default())
     }
 
     pub fn source(&self, context: &Context) -> anyhow::Result<Source> {
@@ -126,7 +119,7 @@ impl ProgramFlags {
         let release = match release {
             Some(release) => release,
             None if Cache::serves_this_cpu() => return Ok(Source::Cache(cache)),
-            None => Release { version: USUAL_VERSION.into(), repository: None, etcd: None },
+            None => Release::default(),
         };
         let (store, pull) = (context.images()?, context.pull_options()?);
         Ok(Source::Images(Box::new(Images { release, store, pull, cache: cache.folder })))

@@ -68,6 +68,19 @@ pub fn write_tar(
         .inspect_err(|_| drop(fs::remove_file(&partial)))
 }
 
+/// Puts `folder`, and all that is in it, on disk.
+pub fn sync(folder: &Path) -> Result<(), Fault> {
+    for path in names_in(folder)?.into_iter().map(|name| folder.join(name)) {
+        match path.is_dir() {
+            true => sync(&path)?,
+            false => {
+                File::open(&path).and_then(|file| file.sync_all()).or_cannot("write", &path)?
+            }
+        }
+    }
+    File::open(folder).and_then(|opened| opened.sync_all()).or_cannot("write", folder)
+}
+
 pub fn remove(path: &Path) -> Result<(), Fault> {
     berth_state::remove_tree(path).or_cannot("remove", path)
 }

@@ -1,7 +1,7 @@
 //! The host's ports that a cluster listens on.
 
 use std::io;
-use std::net::{TcpListener, UdpSocket};
+use std::net::{SocketAddr, SocketAddrV4, TcpListener, UdpSocket};
 
 use berth_fault::{Code, Fault, OrFault};
 
@@ -20,6 +20,13 @@ pub fn bind(port: &Port) -> Result<Socket, Fault> {
         Protocol::Udp => {
             UdpSocket::bind(port.host).map(Socket::Udp).map_err(|error| refused(port, &error))
         }
+    }
+}
+
+pub fn ipv4(address: SocketAddr) -> Option<SocketAddrV4> {
+    match address {
+        SocketAddr::V4(address) => Some(address),
+        SocketAddr::V6(_) => None,
     }
 }
 

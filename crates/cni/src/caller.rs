@@ -130,17 +130,24 @@ impl Caller<'_> {
                 let hung = |how: &str, process: &Process| {
                     call.hung(how, process.doings(), &process.stderr.text())
                 };
-                let stall = hung("is not answering", &process);
-                let given_up = match self.on_stall {
-                    Some(on_stall) => on_stall(stall.clone()),
-                    None => Box::pin(std::future::pending()),
-                };
-                tokio::select! {
-                    status = process.wait() => status,
-                    () = given_up => return Err(stall),
-                    () = sleep_until(deadline) => {
-                        let how = format!("was killed after {:?} without answering", self.deadline);
-                        return Err(hung(&how, &process));
+                let mut given_up: Pin<Box<dyn Future<Output = ()> + Send>> =
+                    Box::pin(std::future::pending());
+                let mut told = None;
+                loop {
+                    // What it is waiting for can change, and on a busy host it may only now have begun to wait.
+                    let stall = hung("is not answering", &process);
+                    if let Some(on_stall) = self.on_stall.filter(|_| told.as_ref() != Some(&stall))
+                    {
+                        given_up = on_stall(told.insert(stall.clone()).clone());
+                    }
+                    tokio::select! {
+                        status = process.wait() => break status,
+                        () = &mut given_up => return Err(stall),
+                        () = tokio::time::sleep(2 * STALL) => {}
+                        () = sleep_until(deadline) => {
+                            let how = format!("was killed after {:?} without answering", self.deadline);
+                            return Err(hung(&how, &process));
+                        }
                     }
                 }
             }

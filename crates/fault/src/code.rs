@@ -165,7 +165,9 @@ catalogue! {
     MachineNotJoined,
     /// etcd does not answer, or refuses a change of its members.
     EtcdUnavailable,
-    /// A snapshot or an archive cannot be written or read.
+    /// The machine is shutting down, and starts no more pods.
+NodeShuttingDown,
+/// A snapshot or an archive cannot be written or read.
     ArchiveUnusable,
 
     // Load balancers and Ingresses

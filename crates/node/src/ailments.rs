@@ -16,6 +16,8 @@ pub const RECHECK: Duration = Duration::from_millis(500);
 /// What is broken. Causes come before their symptoms.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Subject {
+    /// The host is going down. No container can start.
+    Shutdown,
     /// The kernel, its cgroups or the node's folder. No container can start.
     Host,
     /// Pods on the host's network still start.
@@ -47,6 +49,11 @@ impl Ailments {
 
     pub fn check(&self, subject: Subject) -> Result<(), Fault> {
         self.present.borrow().get(&subject).cloned().map_or(Ok(()), Err)
+    }
+
+    /// Whether any container could start.
+    pub fn check_start(&self) -> Result<(), Fault> {
+        self.check(Subject::Shutdown).and(self.check(Subject::Host))
     }
 
     pub fn first(&self) -> Option<(Subject, Fault)> {

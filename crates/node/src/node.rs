@@ -208,6 +208,12 @@ impl Node {
         format!("{}_{}_{container}", self.folder.tag(), pod.slug())
     }
 
+    /// Makes the node NotReady, and holds any pod that is sent to it from now on.
+    pub fn announce_shutdown(&self) {
+        let fault = Fault::new(Code::NodeShuttingDown, "the node is shutting down");
+        self.ailments.set(Subject::Shutdown, Some(fault.fix("wait for it to start again")));
+    }
+
     /// Ends every container as a deletion would, because the host is about to go down.
     pub async fn halt(&self) {
         let pods = self.pods.all();

@@ -98,6 +98,9 @@ pub struct Args {
     /// Also serve the tenants that the cluster grants this node, if berth made the cluster
     #[arg(long)]
     serve_tenants: bool,
+    /// A local cluster stops as a whole, so there nothing is gained by it.
+    #[arg(long, hide = true)]
+    announce_shutdown: bool,
     #[arg(long, hide = true)]
     node_dir: Option<PathBuf>,
     #[arg(long, hide = true)]
@@ -171,6 +174,9 @@ pub async fn run(args: Args, context: &Context) -> anyhow::Result<()> {
     let halt = async {
         shutdown.recv().await;
         tracing::info!("ending every container, for a shutdown");
+        if args.announce_shutdown {
+            node.announce_shutdown();
+        }
         node.halt().await;
     };
     tokio::select! {

@@ -77,6 +77,10 @@ impl Api {
         self.ask("apis/metrics.k8s.io/v1beta1").await.map_err(reason)
     }
 
+    pub async fn serves_tenants(&self) -> Result<(), String> {
+        self.ask("apis/tenancy.berth/v1/tenants/system").await.map_err(reason)
+    }
+
     async fn ask(&self, path: &str) -> kube::Result<()> {
         let request = kube::core::Request::new("").get(path, &GetParams::default());
         self.client.request_text(request.map_err(kube::Error::BuildRequest)?).await.map(drop)

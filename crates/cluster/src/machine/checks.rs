@@ -49,6 +49,10 @@ impl Machine {
         }
         faults.extend(check_name(&spec.own.name).err());
         faults.extend(self.check_service().err());
+        if self.node_folder().exists() {
+            faults.push(conflict(format!("{} holds another node's pods and volumes", self.node_folder().display()))
+        .fix("stop that `berth node`, reboot and remove the folder, or use another --state-dir"));
+        }
 
         let networks = HostNetworks::read().await?;
         for (kind, range) in [

@@ -71,9 +71,10 @@ impl Machine {
 }
 
 /// From 60 to 80% through a life, by `chance`, so that machines that joined together renew apart.
-pub fn renewal_time((began, ends): (i64, i64), chance: u8) -> i64 {
+/// Also if the clock has been set back so far that the certificate may not have begun.
+pub fn is_due((began, ends): (i64, i64), chance: u8, now: i64) -> bool {
     let thousandths = 600 + i64::from(chance) * 200 / 255;
-    began.min(ends) + (ends - began).max(0) * thousandths / 1000
+    !(began - 300..began + (ends - began) * thousandths / 1000).contains(&now)
 }
 
 /// Has Kubernetes' own signer certify a new key.
@@ -114,7 +115,11 @@ mod tests {
 
     #[test]
     fn renewal_comes_well_before_the_end_even_if_the_clock_has_jumped() {
-        assert_eq!([0, 255].map(|chance| renewal_time((1000, 2000), chance)), [1600, 1800]);
-        assert_eq!(renewal_time((3000, 2000), 9), 2000);
+        let check = |chance, now| is_due((1000, 2000), chance, now);
+        assert_eq!(
+            [check(0, 1599), check(0, 1600), check(255, 1799), check(255, 1800)],
+            [false, true, false, true]
+        );
+        assert_eq!([check(0, 900), check(0, 600)], [false, true]);
     }
 }

@@ -1,7 +1,7 @@
 //! The servers' etcd, through the JSON form of its API: its members, and its snapshots.
 
 use std::io::Write;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use berth_fault::{Code, Fault};
@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::Machine;
 use crate::api::{Caller, reason};
-use crate::pki::{Authority, Identity};
+use crate::pki::{Authority, Identity, Pki};
 use crate::supervisor::stage::peer_url;
 
 pub const PORT: u16 = 2379;
@@ -56,11 +56,8 @@ impl Member {
 }
 
 impl Machine {
-    pub(super) fn etcd(&self, host: impl Into<std::net::IpAddr>) -> Result<Etcd, Fault> {
-        let (pki, address) = (self.pki(), SocketAddr::new(host.into(), PORT));
-        let pair = pki.sign(Authority::Etcd, &Identity::client("berth"))?;
-        let caller = Caller::with_certificate(&pki.certificate(Authority::Etcd)?, &pair);
-        Ok(Etcd { client: caller.client(address, None)?, address })
+    pub(super) fn etcd(&self, host: impl Into<IpAddr>) -> Result<Etcd, Fault> {
+        Etcd::at(&self.pki(), SocketAddr::new(host.into(), PORT))
     }
 
     /// The first of `servers` whose etcd answers, and the members that it knows.
@@ -85,8 +82,19 @@ impl Machine {
 }
 
 impl Etcd {
-    pub fn host(&self) -> std::net::IpAddr {
-        self.address.ip()
+    fn at(pki: &Pki, address: SocketAddr) -> Result<Self, Fault> {
+        let pair = pki.sign(Authority::Etcd, &Identity::client("berth"))?;
+        let caller = Caller::with_certificate(&pki.certificate(Authority::Etcd)?, &pair);
+        Ok(Self { client: caller.client(address, None)?, address })
+    }
+
+    /// Whether `host` runs an etcd of `pki`'s cluster. It asks as a peer, since a member that has
+    /// started without a majority answers no client.
+    pub async fn runs(pki: &Pki, host: IpAddr) -> Result<bool, Fault> {
+        let Self { client, .. } = Self::at(pki, SocketAddr::new(host, PORT + 1))?;
+        let request = hyper::Request::get("/version").body(Vec::new()).expect("the path is ours");
+        let answer = tokio::time::timeout(LIMIT, client.request_text(request)).await;
+        Ok(matches!(answer, Ok(Ok(_) | Err(kube::Error::Api(_)))))
     }
 
     pub async fn members(&self) -> Result<Vec<Member>, Fault> {

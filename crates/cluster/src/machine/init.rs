@@ -4,11 +4,13 @@ use std::net::SocketAddrV4;
 use std::path::Path;
 
 use berth_fault::{Code, Fault};
+use berth_state::Durability;
 
 use super::settings::conflict;
 use super::snapshot::Snapshot;
 use super::spec::{Shared, Spec};
 use super::{Machine, Outcome, Plan, checks, reset};
+use crate::files;
 use crate::pki::Pki;
 use crate::ranges::{self, HostNetworks};
 use crate::supervisor::API_PORT;
@@ -41,11 +43,21 @@ impl Machine {
             let before =
                 snapshot.as_ref().map(|it| &it.shared).or(old.as_ref().map(|old| &old.shared));
             let mut spec = self.draft(&plan, old.as_ref(), before).await?;
-            spec.programs =
-                Some(plan.obtain(old.as_ref(), spec.shared.release.clone(), progress).await?);
+            let kept = old.as_ref().and_then(|old| old.programs.as_ref());
+            let (programs, versions) = plan.obtain(kept, &spec.shared, progress).await?;
+            if kept != Some(&programs) {
+                spec.shared.versions = Some(versions);
+            }
+            spec.programs = Some(programs);
+            if before != Some(&spec.shared) {
+                spec.shared.advance();
+            }
             match &snapshot {
                 Some(snapshot) => self.restore(snapshot, &mut spec, progress).await?,
-                None if old.is_none() => _ = Pki::create(&self.home.pki_folder())?,
+                None if old.is_none() => {
+                    Pki::create(&self.home.pki_folder())?;
+                    files::write_secret(&self.founding_mark(), "", Durability::Durable)?;
+                }
                 None => {}
             }
             self.launch(&spec, snapshot.is_some(), progress).await
@@ -87,13 +99,10 @@ impl Machine {
                 }
             },
         }
-        if before != Some(&shared) {
-            shared.advance();
-        }
         let spec = Spec {
             entry: old.map_or(SocketAddrV4::new(own.address, API_PORT), |old| old.entry),
             programs: None,
-            is_founder: old.is_none_or(|old| old.is_founder),
+            environment: Spec::environment(old),
             is_foreign: false,
             docker_config: old.map_or(&plan.docker_config, |old| &old.docker_config).clone(),
             owner: plan.owner.or(old.and_then(|old| old.owner)),

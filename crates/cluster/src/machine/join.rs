@@ -1,11 +1,12 @@
 //! `berth join`: becoming a worker or a further server, by Kubernetes' TLS bootstrap.
 
-use std::net::{SocketAddr, SocketAddrV4};
+use std::net::SocketAddrV4;
 
 use berth_fault::{Code, Fault};
 use berth_state::Durability;
 use k8s_openapi::api::authentication::v1::SelfSubjectReview;
 use k8s_openapi::api::core::v1::{ConfigMap, Node};
+use serde_json::{Map, json};
 
 use super::discovery::{self, Discovery};
 use super::settings::conflict;
@@ -14,7 +15,7 @@ use super::{
     AuthorityHash, Machine, Outcome, Plan, ServerKey, ServiceProxy, Token, ask, checks,
     credentials, reset,
 };
-use crate::api::{Api, Caller, Signer, ready_condition, reason};
+use crate::api::{Api, Caller, Signer, address_of, reason};
 use crate::files::{self, PRIVATE};
 use crate::pki::{self, Pki};
 use crate::supervisor::API_PORT;
@@ -47,7 +48,7 @@ impl Machine {
             };
             if spec.is_server() || entry.as_ref().is_some_and(|entry| entry.server_key.is_some()) {
                 spec.programs =
-                    Some(plan.obtain(Some(&spec), spec.shared.release.clone(), progress).await?);
+                    Some(plan.obtain(spec.programs.as_ref(), &spec.shared, progress).await?.0);
             } else if let Some(archive @ crate::Source::Archive(_)) = &plan.programs {
                 // For its images.
                 archive.obtain(progress).await?;
@@ -71,7 +72,7 @@ impl Machine {
             own: plan.wishes.own(None, Some(*server.ip())).await?,
             shared,
             programs: None,
-            is_founder: false,
+            environment: Spec::environment(None),
             is_foreign: theirs.is_none(),
             entry: server,
             docker_config: plan.docker_config.clone(),
@@ -79,6 +80,9 @@ impl Machine {
             was_forwarding: reset::is_forwarding(),
         };
         faults.extend(self.check_host(&spec, entry.server_key.is_some()).await?);
+        if entry.server_key.is_none() {
+            faults.extend(spec.own.overreach(None));
+        }
         if let Some(floating) = spec.shared.floating_address.filter(|_| entry.server_key.is_some())
         {
             faults.extend(checks::can_float(floating, spec.own.address).await.err());
@@ -105,7 +109,7 @@ impl Machine {
             &credentials::request(&api, &spec.own, Signer::Client).await?,
         )?;
         let as_node = self.as_node()?.api(server)?;
-        refuse_namesake(&as_node, &spec.own).await?;
+        claim_name(&as_node, &spec.own).await?;
         match self.learn_servers(&as_node).await {
             Err(fault) if spec.is_foreign && fault.code == Code::ApiForbidden => {
                 let advice = "pods here will have no Services, and no way to other nodes, until an \
@@ -139,10 +143,14 @@ impl Machine {
         if entry.is_some_and(|entry| entry.server_key.is_some()) && !old.is_server() {
             return Err(elsewhere("this machine is a worker, and cannot become a server as it is"));
         }
-        let (shared, faults) =
+        let (shared, mut faults) =
             settle(plan, Some(&old.shared).filter(|_| !old.is_foreign), &old.shared);
+        let own = plan.wishes.own(Some(&old.own), None).await?;
+        if !old.is_server() {
+            faults.extend(own.overreach(Some(&old.own)));
+        }
         checks::all_of(faults)?;
-        let mut spec = Spec { own: plan.wishes.own(Some(&old.own), None).await?, shared, ..old };
+        let mut spec = Spec { own, shared, environment: Spec::environment(Some(&old)), ..old };
         if let Some(entry) = entry.filter(|_| !spec.is_server()) {
             spec.entry = entry.resolve().await?;
         }
@@ -189,13 +197,11 @@ impl Entry {
     async fn resolve(&self) -> Result<SocketAddrV4, Fault> {
         let text = self.server.trim().trim_start_matches("https://").trim_end_matches('/');
         let place = if text.contains(':') { text.into() } else { format!("{text}:{API_PORT}") };
-        let found =
-            tokio::net::lookup_host(&place).await.into_iter().flatten().find_map(|address| {
-                match address {
-                    SocketAddr::V4(address) => Some(address),
-                    SocketAddr::V6(_) => None,
-                }
-            });
+        let found = tokio::net::lookup_host(&place)
+            .await
+            .into_iter()
+            .flatten()
+            .find_map(crate::sockets::ipv4);
         found.ok_or_else(|| {
             Fault::new(
                 Code::ApiUnreachable,
@@ -224,14 +230,26 @@ async fn runs_kube_proxy(api: &Api) -> bool {
     berth_daemon::patiently(maps.get("kube-proxy")).await.is_ok()
 }
 
-/// Boards from one image all have the same host name, and would fight over one Node.
-async fn refuse_namesake(api: &Api, own: &Own) -> Result<(), Fault> {
+/// Boards from one image all have the same host name. Whichever makes the Node first has it.
+async fn claim_name(api: &Api, own: &Own) -> Result<(), Fault> {
+    let labels = own.labels.iter().filter(|label| label.is_open_to_nodes());
+    let labels: Map<_, _> = labels.map(|label| (label.key.clone(), json!(label.value))).collect();
+    let node = json!({
+        "metadata": {"name": own.name, "labels": labels},
+        "spec": {"taints": own.taints},
+        "status": {"addresses": [{"type": "InternalIP", "address": own.address}]},
+    });
     let nodes = kube::Api::<Node>::all(api.client());
-    let node =
-        ask("read the Node", async { nodes.get_opt(&own.name).await.map_err(reason) }).await?;
-    let node =
-        node.filter(|node| ready_condition(node).is_some_and(|ready| ready.status == "True"));
-    match node.as_ref().and_then(crate::api::address_of).filter(|&address| address != own.address) {
+    let claim = async {
+        let node = serde_json::from_value(node).map_err(|error| error.to_string())?;
+        match nodes.create(&<_>::default(), &node).await {
+            Err(kube::Error::Api(status)) if status.code == 409 => nodes.get(&own.name).await,
+            made => made,
+        }
+        .map_err(reason)
+    };
+    match address_of(&ask("make the Node", claim).await?).filter(|&address| address != own.address)
+    {
         Some(address) => {
             Err(conflict(format!("another machine, {address}, is in the cluster as {}", own.name))
                 .fix(format!(

@@ -8,20 +8,22 @@ use berth_fault::{Code, Fault};
 use berth_state::{Durability, Record};
 use k8s_openapi::api::core::v1::Node;
 
+use berth_manifest::Label;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::ResourceExt;
 use kube::api::{Patch, PatchParams};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, json};
 use tokio::time::{Instant, sleep};
 
 use super::service::AGENT;
-use super::spec::Spec;
+use super::spec::{Shared, Spec};
 use super::{Machine, RELAY, Wishes, ask};
 use crate::api::{Api, ready_condition, reason};
 use crate::cluster::Process;
 use crate::create::fault_after;
 use crate::files::{self, Owner, PRIVATE, bad_record};
-use crate::programs::{Programs, Release, Source};
+use crate::programs::{Programs, Release, Source, Versions};
 use crate::supervisor::logs;
 use crate::{Interrupt, Progress, ReleaseLeases};
 
@@ -68,18 +70,28 @@ impl Record for Failure {
 }
 
 impl Plan<'_> {
+    /// A server's programs, which may be its `old` ones.
     pub(super) async fn obtain(
         &self,
-        old: Option<&Spec>,
-        release: Option<Release>,
+        old: Option<&Programs>,
+        shared: &Shared,
         progress: &dyn Fn(Progress),
-    ) -> Result<Programs, Fault> {
-        let kept = old.and_then(|old| old.programs.clone()).filter(|kept| kept.check().is_ok());
-        match (&self.programs, kept) {
-            (Some(source), _) => source.obtain(progress).await,
-            (None, Some(kept)) => Ok(kept),
-            (None, None) => (self.usual_programs)(release)?.obtain(progress).await,
-        }
+    ) -> Result<(Programs, Versions), Fault> {
+        let kept = old.filter(|kept| kept.check().is_ok());
+        let programs = match (&self.programs, kept) {
+            (None, Some(kept)) => kept.clone(),
+            (Some(Source::Images(_)) | None, _) => {
+                let release = Release::merge(self.wishes.release.as_ref(), shared.release.as_ref());
+                (self.usual_programs)(release)?.obtain(progress).await?
+            }
+            (Some(source), _) => source.obtain(progress).await?,
+        };
+        let versions = programs.versions()?;
+        let own = kept.filter(|&kept| *kept != programs).and_then(|kept| kept.versions().ok());
+        // A server that is only started again may be one that an upgrade has yet to reach.
+        let cluster = shared.versions.filter(|_| kept != Some(&programs));
+        own.into_iter().chain(cluster).try_for_each(|before| versions.can_follow(before))?;
+        Ok((programs, versions))
     }
 }
 
@@ -107,7 +119,7 @@ impl Machine {
         match (was_joined, self.is_joined()) {
             (true, _) => Err(fault),
             (false, true) => {
-                Err(fault_after(fault, self.dismantle(release_leases, progress).await))
+                Err(fault_after(fault, self.dismantle(false, release_leases, progress).await))
             }
             (false, false) => Err(fault_after(fault, files::remove(&self.home.0))),
         }
@@ -143,6 +155,13 @@ impl Machine {
         }
         files::make_folder(&self.home.logs_folder(), PRIVATE)?;
         files::make_folder(&self.home.run_folder(), PRIVATE)?;
+        // An administrator may have changed the others since.
+        let is_new =
+            |label: &&Label| !old.as_ref().is_some_and(|old| old.own.labels.contains(label));
+        let role = Label::new("node-role.kubernetes.io/control-plane", "")
+            .ok()
+            .filter(|_| spec.is_server());
+        let labels: Vec<_> = spec.own.labels.iter().filter(is_new).cloned().chain(role).collect();
         let mut stale = None;
         if restart || old.as_ref() != Some(spec) || self.agent().is_none() {
             progress(Progress::Phase(format!(
@@ -158,7 +177,7 @@ impl Machine {
         progress(Progress::Phase("Waiting until it is steadily ready".into()));
         let outcome = tokio::select! {
             fault = self.trouble() => Err(fault),
-            ready = self.await_steady(spec, stale) => ready,
+            ready = self.await_steady(spec, stale, &labels) => ready,
         };
         files::remove(&self.waiting_note())?;
         outcome.map(|()| Outcome {
@@ -170,10 +189,16 @@ impl Machine {
         })
     }
 
-    async fn await_steady(&self, spec: &Spec, since: Option<i64>) -> Result<(), Fault> {
+    async fn await_steady(
+        &self,
+        spec: &Spec,
+        since: Option<i64>,
+        labels: &[Label],
+    ) -> Result<(), Fault> {
         let (mut steady_since, mut told) = (None::<Instant>, String::new());
         while steady_since.is_none_or(|since| since.elapsed() < STEADY) {
-            let probe = async { self.probe(spec, since).await.map_err(|fault| fault.to_string()) };
+            let probe =
+                async { self.probe(spec, since, labels).await.map_err(|fault| fault.to_string()) };
             match ask("wait", probe).await {
                 Ok(()) => _ = steady_since.get_or_insert_with(Instant::now),
                 Err(fault) => {
@@ -191,7 +216,7 @@ impl Machine {
     }
 
     /// The node's report counts only if it was made `since` that time.
-    async fn probe(&self, spec: &Spec, since: Option<i64>) -> Result<(), Fault> {
+    async fn probe(&self, spec: &Spec, since: Option<i64>, labels: &[Label]) -> Result<(), Fault> {
         let (name, api) = (
             &spec.own.name,
             match spec.is_server() {
@@ -206,13 +231,14 @@ impl Machine {
             if time.map(|Time(time)| time.as_second()) < since {
                 return Err("it has not reported yet".into());
             }
-            label(&api, spec, &node).await?;
+            label(&api, &node, labels).await?;
             api.ready_node(name, None, spec.shared.network).await
         };
         ask(&format!("find the node {name} ready"), reported).await?;
         if spec.is_server() {
             ask("find the default namespace filled", api.has_pod_defaults()).await?;
             ask("reach metrics.k8s.io", api.serves_metrics()).await?;
+            ask("list the tenants", api.serves_tenants()).await?;
             ask(&format!("reach {}", spec.front()), self.administrator(spec.front())?.is_ready())
                 .await?;
         }
@@ -255,19 +281,16 @@ impl Machine {
 }
 
 /// The daemon adds only labels that the Node lacks, and a server's role is not its to give.
-async fn label(api: &Api, spec: &Spec, node: &Node) -> Result<(), String> {
-    let own = spec.own.labels.iter().map(|label| (label.key.as_str(), label.value.as_str()));
-    let role = spec.is_server().then_some(("node-role.kubernetes.io/control-plane", ""));
-    let shown = kube::ResourceExt::labels(node);
-    let missing =
-        own.chain(role).filter(|&(key, value)| shown.get(key).is_none_or(|old| old != value));
-    let missing: Map<_, _> = missing.map(|(key, value)| (key.into(), json!(value))).collect();
+async fn label(api: &Api, node: &Node, labels: &[Label]) -> Result<(), String> {
+    let missing = labels.iter().filter(|label| node.labels().get(&label.key) != Some(&label.value));
+    let missing: Map<_, _> = missing.map(|label| (label.key.clone(), json!(label.value))).collect();
     if missing.is_empty() {
         return Ok(());
     }
-    let patch = Patch::Merge(json!({"metadata": {"labels": missing}}));
-    kube::Api::<Node>::all(api.client())
-        .patch(&spec.own.name, &PatchParams::default(), &patch)
+    let (nodes, patch) =
+        (kube::Api::<Node>::all(api.client()), json!({"metadata": {"labels": missing}}));
+    nodes
+        .patch(&node.name_any(), &PatchParams::default(), &Patch::Merge(patch))
         .await
         .map(drop)
         .map_err(reason)

@@ -20,7 +20,9 @@ mod etcd;
 mod init;
 mod join;
 mod launch;
+mod mounts;
 mod reset;
+mod restore;
 mod servers;
 mod service;
 mod settings;
@@ -69,6 +71,22 @@ impl Machine {
 
     fn record(&self) -> PathBuf {
         self.home.0.join("machine.json")
+    }
+
+    /// Only while this exists may the server begin an empty store. Nodes would take one for the truth,
+    /// and end all their pods.
+    fn founding_mark(&self) -> PathBuf {
+        self.home.0.join("founding")
+    }
+
+    fn has_store(&self) -> bool {
+        self.home.0.join("etcd/member/wal").exists()
+    }
+
+    fn hosted_tenants(&self) -> Result<Vec<String>, Fault> {
+        let mut names = crate::files::names_in(&self.home.tenants_folder())?;
+        names.retain(|name| berth_tenancy::check_name(name).is_ok());
+        Ok(names)
     }
 
     fn node_folder(&self) -> PathBuf {

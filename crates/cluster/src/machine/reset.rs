@@ -1,15 +1,14 @@
-//! `berth reset`. No step needs the cluster to work, or the machine's records to be readable.
+//! `berth reset`. With `force`, no step needs the cluster to work, or the machine's records to be readable.
 
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::path::Path;
+use std::time::{Duration, Instant};
 
 use berth_fault::{Code, Fault, OrFault};
 use berth_network::{FloatingAddress, Namespace, Vpc};
 use berth_runtime::Cgroup;
 use berth_state::host_tag;
 
+use super::mounts::unmount_all;
 use super::spec::Spec;
 use super::{Machine, ask, checks};
 use crate::files::{self, OrCannot};
@@ -26,9 +25,10 @@ pub fn is_forwarding() -> bool {
 
 impl Machine {
     /// Removes every process, mount, link, rule, cgroup and file of the machine's life in a cluster,
-    /// except downloads. Can be repeated.
+    /// except downloads. Can be repeated. Without `force`, it refuses to harm a cluster that lives on.
     pub async fn reset(
         &self,
+        force: bool,
         release_leases: ReleaseLeases<'_>,
         progress: &dyn Fn(Progress),
     ) -> Result<(), Fault> {
@@ -44,7 +44,7 @@ impl Machine {
                 );
                 progress(Progress::Warning(advice));
             }
-            self.dismantle(release_leases, progress).await?;
+            self.dismantle(force, release_leases, progress).await?;
         }
         files::remove(&self.home.0)
     }
@@ -52,15 +52,39 @@ impl Machine {
     /// Removes all but the logs. After a failure the machine's record stays, for another try.
     pub(super) async fn dismantle(
         &self,
+        force: bool,
         release_leases: ReleaseLeases<'_>,
         progress: &dyn Fn(Progress),
     ) -> Result<(), Fault> {
-        let spec = self.stored().ok().flatten();
-        let server = spec.as_ref().filter(|spec| spec.is_server());
-        let has_left = match server {
-            Some(spec) => self.leave_etcd(spec, progress).await,
-            None => false,
+        let forced = |fault: Fault| match force {
+            true => {
+                progress(Progress::Warning(Fault { fix: None, ..fault }.to_string()));
+                Ok(())
+            }
+            false => Err(Fault {
+                fix: fault.fix.map(|fix| format!("{fix}; or run `berth reset --force`")),
+                ..fault
+            }),
         };
+        let spec = match self.stored() {
+            Err(damaged) if self.has_store() => {
+                forced(damaged.fix("mend it, so that this server can leave etcd")).map(|()| None)?
+            }
+            stored => stored.ok().flatten(),
+        };
+        let server = spec.as_ref().filter(|spec| spec.is_server());
+        let mut has_left = false;
+        if let Some(spec) = server
+            && self.has_peers(spec).await
+        {
+            self.check_tenants().or_else(forced)?;
+            match self.leave_etcd(spec, progress).await {
+                Ok(()) => has_left = true,
+                // One that has no store has never had a vote.
+                Err(_) if !self.has_store() => {}
+                Err(fault) => forced(fault)?,
+            }
+        }
         progress(Progress::Phase("Ending the pods and the node".into()));
         self.stop_agent().await?;
         let (node, host) = (self.node_folder(), Namespace::current()?);
@@ -97,42 +121,45 @@ impl Machine {
         files::remove(&self.record())
     }
 
-    /// While its own member still runs, since the others may need its vote. False if there are no others.
-    async fn leave_etcd(&self, spec: &Spec, progress: &dyn Fn(Progress)) -> bool {
-        let (servers, members) =
-            (self.servers(spec), async { self.etcd(spec.own.address)?.members().await });
-        // It may not have heard yet of a server that has just joined.
-        if self.other_servers(spec).is_empty() && !members.await.is_ok_and(|all| all.len() > 1) {
-            return false;
+    async fn has_peers(&self, spec: &Spec) -> bool {
+        match async { self.etcd(spec.own.address)?.members().await }.await {
+            Ok(members) => members.len() > 1,
+            Err(_) => !self.other_servers(spec).is_empty(),
         }
-        progress(Progress::Phase("Leaving etcd".into()));
-        let mut last = Fault::new(Code::EtcdUnavailable, "etcd does not answer");
-        let left = tokio::time::timeout(FAREWELL, async {
-            loop {
-                let leave = async {
-                    let (etcd, members) = self.reach_etcd(&servers).await?;
-                    match members.iter().find(|member| member.is_at(spec.own.address)) {
-                        Some(_) if members.len() == 1 => Ok(false),
-                        Some(own) => etcd.remove(own).await.map(|()| true),
-                        None => Ok::<_, Fault>(true),
-                    }
-                };
-                match leave.await {
-                    Ok(has_others) => return has_others,
-                    Err(fault) => last = fault,
-                }
-                tokio::time::sleep(Duration::from_millis(500)).await;
-            }
-        });
-        left.await.unwrap_or_else(|_| {
-            let advice =
-                format!("if the cluster lives on, run: kubectl delete node {}", spec.own.name);
-            progress(Progress::Warning(format!(
-                "this server is still a member: {}",
-                last.fix(advice)
-            )));
-            false
+    }
+
+    fn check_tenants(&self) -> Result<(), Fault> {
+        let names = self.hosted_tenants()?.join(", ");
+        names.is_empty().then_some(()).ok_or_else(|| {
+            Fault::new(
+                Code::TenantUnavailable,
+                format!("only this server has the objects of the tenants {names}"),
+            )
+            .fix("delete them first, or move the cluster by a snapshot")
         })
+    }
+
+    /// While its own member still runs, since the others may need its vote.
+    async fn leave_etcd(&self, spec: &Spec, progress: &dyn Fn(Progress)) -> Result<(), Fault> {
+        progress(Progress::Phase("Leaving etcd".into()));
+        let deadline = Instant::now() + FAREWELL;
+        let leave = || async {
+            let (etcd, members) = self.reach_etcd(&self.servers(spec)).await?;
+            match members.iter().find(|member| member.is_at(spec.own.address)) {
+                Some(own) => etcd.remove(own).await,
+                None => Ok(()),
+            }
+        };
+        while let Err(fault) = leave().await {
+            if Instant::now() > deadline {
+                let summary =
+                    "this server cannot leave etcd, and the others may need its vote".into();
+                return Err(Fault { summary, ..fault }
+                    .fix("start the servers that are down, or delete their Nodes"));
+            }
+            tokio::time::sleep(Duration::from_millis(500)).await;
+        }
+        Ok(())
     }
 
     async fn delete_own_node(&self, spec: &Spec, progress: &dyn Fn(Progress)) {
@@ -158,61 +185,4 @@ fn has_other_networks() -> bool {
             .iter()
             .any(|start| name.starts_with(start))
     })
-}
-
-/// Also the pins by which CNI plugins know the same network namespaces.
-fn unmount_all(folder: &Path) -> Result<(), Fault> {
-    let table = Path::new("/proc/self/mountinfo");
-    let table = std::fs::read(table).or_cannot("read", table)?;
-    mounts_of(&table, folder).iter().try_for_each(|path| {
-        berth_runtime::unmount(path).or_cannot("unmount", path)?;
-        if path.starts_with(folder) { Ok(()) } else { files::remove(path) }
-    })
-}
-
-/// The deepest first.
-fn mounts_of(mountinfo: &[u8], folder: &Path) -> Vec<PathBuf> {
-    let mounts = mountinfo.split(|&byte| byte == b'\n').filter_map(|line| {
-        let mut fields = line.split(|&byte| byte == b' ').skip(3);
-        Some((fields.next()?, unescape(fields.next()?)))
-    });
-    let (own, others): (Vec<_>, Vec<_>) = mounts.partition(|(_, point)| point.starts_with(folder));
-    let is_pin = |(root, _): &(&[u8], PathBuf)| {
-        root.starts_with(b"net:[") && own.iter().any(|(same, _)| same == root)
-    };
-    let pins: Vec<_> = others.into_iter().filter(is_pin).collect();
-    let mut points: Vec<_> = own.into_iter().chain(pins).map(|(_, point)| point).collect();
-    points.sort_by(|a, b| b.cmp(a));
-    points
-}
-
-/// The kernel writes a space as `\040`.
-fn unescape(mut field: &[u8]) -> PathBuf {
-    let mut bytes = Vec::new();
-    while let [first, rest @ ..] = field {
-        let octal = rest.get(..3).filter(|_| *first == b'\\');
-        let escaped =
-            octal.and_then(|digits| u8::from_str_radix(str::from_utf8(digits).ok()?, 8).ok());
-        bytes.push(escaped.unwrap_or(*first));
-        field = &rest[if escaped.is_some() { 3 } else { 0 }..];
-    }
-    OsString::from_vec(bytes).into()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_the_nodes_own_mounts_are_found() {
-        let table = br"1 0 8:1 / / rw - ext4 /dev/a rw
-2 1 0:5 / /my\040state/node/memory rw - tmpfs tmpfs rw
-3 2 0:4 net:[7] /my\040state/node/memory/net rw - nsfs nsfs rw
-4 1 0:4 net:[7] /run/netns/cni-1 rw - nsfs nsfs rw
-5 1 0:4 net:[8] /run/netns/other rw - nsfs nsfs rw
-6 1 0:6 / /my\040state/node2 rw - tmpfs tmpfs rw
-";
-        let expected = ["/run/netns/cni-1", "/my state/node/memory/net", "/my state/node/memory"];
-        assert_eq!(mounts_of(table, Path::new("/my state/node")), expected.map(PathBuf::from));
-    }
 }

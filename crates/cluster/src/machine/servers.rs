@@ -1,6 +1,6 @@
 //! The API servers that a machine knows of. It remembers them, since the one it joined by may be gone.
 
-use std::net::SocketAddr;
+use std::net::{SocketAddr, SocketAddrV4};
 use std::path::PathBuf;
 
 use berth_daemon::patiently;
@@ -60,6 +60,10 @@ impl Machine {
             true => Ok(()),
             false => Servers(found).save(&self.servers_record()).map_err(bad_record),
         }
+    }
+
+    pub(super) fn any_server(&self) -> Option<SocketAddrV4> {
+        self.remembered().into_iter().find_map(crate::sockets::ipv4)
     }
 
     pub(super) fn forget_servers(&self) -> Result<(), Fault> {

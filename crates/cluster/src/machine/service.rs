@@ -21,19 +21,6 @@ pub const AGENT: &str = "agent";
 const UNIT: &str = "berth.service";
 const UNIT_FILE: &str = "/etc/systemd/system/berth.service";
 
-/// A unit inherits nothing from the shell, and pulls and calls to plugins need these.
-const INHERITED: [&str; 9] = [
-    "HTTP_PROXY",
-    "HTTPS_PROXY",
-    "NO_PROXY",
-    "http_proxy",
-    "https_proxy",
-    "no_proxy",
-    "SSL_CERT_FILE",
-    "SSL_CERT_DIR",
-    "BERTH_LOG",
-];
-
 pub fn has_systemd() -> bool {
     Path::new("/run/systemd/system").is_dir()
 }
@@ -69,11 +56,10 @@ impl Machine {
     pub(super) async fn start_agent(&self, spec: &Spec) -> Result<(), Fault> {
         self.stop_agent().await?;
         if has_systemd() {
-            let inherited =
-                INHERITED.into_iter().filter_map(|name| Some((name, std::env::var(name).ok()?)));
-            let text = unit(&own_executable()?, &self.state, spec.own.shutdown_grace, inherited);
-            // A proxy's address may hold a password.
-            files::write_secret(Path::new(UNIT_FILE), &text, Durability::Durable)?;
+            let text = unit(&own_executable()?, &self.state, spec.own.shutdown_grace);
+            let file = Path::new(UNIT_FILE);
+            berth_state::write_atomic(file, text.as_bytes(), 0o644, Durability::Durable)
+                .or_cannot("write", file)?;
             systemctl(&["daemon-reload"])?;
             return systemctl(&["enable", "--now", UNIT]);
         }
@@ -151,21 +137,13 @@ fn systemctl(arguments: &[&str]) -> Result<(), Fault> {
     said.status.success().then_some(()).ok_or(fault.fix(format!("journalctl -u {UNIT}")))
 }
 
-fn unit<'a>(
-    berth: &Path,
-    state: &Path,
-    grace: Duration,
-    environment: impl Iterator<Item = (&'a str, String)>,
-) -> String {
-    let environment =
-        environment.map(|(name, value)| word(format!("{name}={value}").as_bytes(), false));
+fn unit(berth: &Path, state: &Path, grace: Duration) -> String {
     format!(
         include_str!("berth.service"),
         berth = word(berth.as_os_str().as_bytes(), false),
         state = word(state.as_os_str().as_bytes(), true),
         mount = word(state.as_os_str().as_bytes(), false),
         stop_seconds = grace.as_secs().saturating_add(15),
-        environment = Vec::from_iter(environment).join(" "),
     )
 }
 
@@ -185,17 +163,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn paths_and_values_stay_text_in_the_unit() {
-        let proxy = [("HTTPS_PROXY", "http://a:%n$x@p\nExecStop=/x".into())].into_iter();
-        let text = unit(
-            Path::new("/my bin/berth"),
-            Path::new("/$HOME/\"%h"),
-            Duration::from_secs(60),
-            proxy,
-        );
+    fn paths_stay_text_in_the_unit() {
+        let text =
+            unit(Path::new("/my\nbin/berth"), Path::new("/$HOME/\"%h"), Duration::from_secs(60));
         for line in [
-            r#"ExecStart="/my bin/berth" --state-dir "/$$HOME/\x22%%h" agent --in-unit"#,
-            r#"Environment="HTTPS_PROXY=http://a:%%n$x@p\x0aExecStop=/x""#,
+            r#"ExecStart="/my\x0abin/berth" --state-dir "/$$HOME/\x22%%h" agent --in-unit"#,
             "TimeoutStopSec=75",
         ] {
             assert!(text.lines().any(|found| found == line), "{line} is not in:\n{text}");

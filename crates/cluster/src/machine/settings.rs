@@ -21,6 +21,9 @@ const SHUTDOWN_GRACE: Duration = Duration::from_secs(60);
 /// From flags and a config file. What they leave unsaid stays as it is.
 #[derive(Clone, Debug, Default)]
 pub struct Wishes {
+    /// Keys of the settings that are to go back to their defaults.
+    pub unset: Vec<String>,
+
     pub node_name: Option<String>,
     pub node_ip: Option<Ipv4Addr>,
     pub pool: Option<Label>,
@@ -64,6 +67,15 @@ impl FromStr for ServiceProxy {
 }
 
 impl Wishes {
+    /// The settings for which no value means "none".
+    pub const UNSETTABLE: [&str; 6] =
+        ["labels", "noDns", "noIngress", "floatingAddress", "apiNames", "controlPlaneArgs"];
+
+    /// `old`, or nothing if `key` is to be unset.
+    fn kept<T: Clone + Default>(&self, key: &str, old: &T) -> T {
+        if self.unset.iter().any(|unset| unset == key) { T::default() } else { old.clone() }
+    }
+
     /// `toward` is the API server, whose route shows which address is the machine's.
     pub(super) async fn own(
         &self,
@@ -102,7 +114,7 @@ impl Wishes {
                 conflict("the pool is set twice").fix(format!("remove the label {POOL_LABEL}"))
             );
         }
-        let mut labels = old.map(|old| old.labels.clone()).unwrap_or_default();
+        let mut labels = old.map(|old| self.kept("labels", &old.labels)).unwrap_or_default();
         labels.retain(|label| new.iter().all(|other| other.key != label.key));
         labels.extend(new);
         labels.sort_by(|a, b| a.key.cmp(&b.key));
@@ -121,19 +133,21 @@ impl Wishes {
     /// `old`, with these wishes in place of what they speak of.
     pub(super) fn shared(&self, old: &Shared) -> Shared {
         Shared {
-            generation: old.generation,
             pod_range: self.pod_range.or(old.pod_range),
             service_range: self.service_range.or(old.service_range),
             network: self.network.unwrap_or(old.network),
             service_proxy: self.service_proxy.unwrap_or(old.service_proxy),
-            no_dns: self.no_dns || old.no_dns,
-            no_ingress: self.no_ingress || old.no_ingress,
+            no_dns: self.no_dns || self.kept("noDns", &old.no_dns),
+            no_ingress: self.no_ingress || self.kept("noIngress", &old.no_ingress),
             routing: self.routing.unwrap_or(old.routing),
-            floating_address: self.floating_address.or(old.floating_address),
-            api_names: either(&self.api_names, &old.api_names),
-            arguments: either(&self.arguments, &old.arguments),
+            floating_address: self
+                .floating_address
+                .or(self.kept("floatingAddress", &old.floating_address)),
+            api_names: either(&self.api_names, &self.kept("apiNames", &old.api_names)),
+            arguments: either(&self.arguments, &self.kept("controlPlaneArgs", &old.arguments)),
             certificate_lifetime: self.certificate_lifetime.unwrap_or(old.certificate_lifetime),
-            release: self.release.clone().or(old.release.clone()),
+            release: Release::merge(self.release.as_ref(), old.release.as_ref()),
+            ..old.clone()
         }
     }
 
@@ -196,6 +210,26 @@ impl Wishes {
             )),
         }
     }
+}
+
+impl Own {
+    /// What a worker may not do to its Node. `old` is the machine as it joined.
+    pub(super) fn overreach(&self, old: Option<&Self>) -> Vec<Fault> {
+        let new =
+            self.labels.iter().filter(|label| !old.is_some_and(|old| old.labels.contains(label)));
+        let refused =
+            new.filter(|label| !label.is_open_to_nodes() || old.is_some() && grants_tenants(label));
+        let fault = |label| {
+            conflict(format!("a worker may not give itself the label {label}"))
+            .fix(format!("leave it out, and as an administrator run: kubectl label --overwrite node {} {label}", self.name))
+        };
+        refused.map(fault).collect()
+    }
+}
+
+/// A worker has these from the moment that it joins. Afterwards only an administrator changes them.
+fn grants_tenants(label: &Label) -> bool {
+    label.key == POOL_LABEL || label.key.starts_with(RESERVED_PREFIX)
 }
 
 impl Shared {
@@ -286,5 +320,6 @@ mod tests {
         assert_eq!(Wishes::default().shared(&old), old);
         let new = Wishes { routing: Some(Routing::Direct), ..Wishes::default() }.shared(&old);
         assert_eq!(old.differences(&new), [("routing", "vxlan".into())]);
+        assert!(!Wishes { unset: vec!["noDns".into()], ..Wishes::default() }.shared(&old).no_dns);
     }
 }

@@ -1,5 +1,6 @@
 //! What lasts of a machine's settings, and of its cluster's.
 
+use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -14,7 +15,7 @@ use serde_json::json;
 
 use super::ServiceProxy;
 use crate::api::{Api, reason};
-use crate::programs::{Programs, Release};
+use crate::programs::{Programs, Release, Versions};
 use crate::settings::Argument;
 use crate::supervisor::API_PORT;
 
@@ -28,8 +29,6 @@ pub struct Spec {
     pub shared: Shared,
     /// Only a server has them.
     pub programs: Option<Programs>,
-    /// It was the first server, and so runs the tenants' control planes.
-    pub is_founder: bool,
     /// berth did not make the cluster, so `shared` is only what this machine was told.
     pub is_foreign: bool,
     /// The address by which it joined.
@@ -39,6 +38,8 @@ pub struct Spec {
     pub owner: crate::files::Owner,
     /// Whether the host forwarded packets before berth came.
     pub was_forwarding: bool,
+    /// Variables for the node daemon, which a unit would not inherit. A proxy's may hold a password.
+    pub environment: BTreeMap<String, String>,
 }
 
 impl Record for Spec {
@@ -60,8 +61,12 @@ pub struct Own {
 /// The settings that `berth init` makes for every machine. The cluster keeps them in a ConfigMap.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Shared {
-    /// Rises with each change and each restored snapshot. A machine that sees it rise restarts its programs.
+    /// Rises with each change.
     pub generation: i64,
+    /// The generation at which a snapshot was last restored.
+    pub restored: i64,
+    /// What the server that last ran `init` runs.
+    pub versions: Option<Versions>,
     /// Unknown only in a foreign cluster.
     pub pod_range: Option<Ipv4Net>,
     pub service_range: Option<Ipv4Net>,
@@ -81,6 +86,8 @@ impl Default for Shared {
     fn default() -> Self {
         Self {
             generation: 0,
+            restored: 0,
+            versions: None,
             pod_range: None,
             service_range: None,
             network: NetworkKind::default(),
@@ -98,6 +105,16 @@ impl Default for Shared {
 }
 
 impl Spec {
+    /// The variables that matter to a pull: those of this process, over `old`.
+    pub fn environment(old: Option<&Self>) -> BTreeMap<String, String> {
+        let proxies = ["HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"]
+            .into_iter()
+            .flat_map(|name| [name.into(), name.to_lowercase()]);
+        let names = proxies.chain(["SSL_CERT_FILE", "SSL_CERT_DIR", "BERTH_LOG"].map(String::from));
+        let set = names.filter_map(|name| std::env::var(&name).ok().map(|value| (name, value)));
+        old.into_iter().flat_map(|old| old.environment.clone()).chain(set).collect()
+    }
+
     pub fn is_server(&self) -> bool {
         self.programs.is_some()
     }

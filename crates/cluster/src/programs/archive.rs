@@ -57,7 +57,11 @@ impl Archive {
     pub(super) fn unpack(&self, progress: &dyn Fn(Progress)) -> Result<Programs, Fault> {
         progress(Progress::Phase(format!("Unpacking {}", self.file.display())));
         let cache = std::path::absolute(&self.cache).or_cannot("find", &self.cache)?;
-        super::install(&cache.join("archive"), |folder| {
+        // Another archive gets another folder, so that whatever runs the last one's is restarted.
+        let file = self.file.metadata().map_err(|error| self.unusable().caused_by(&error))?;
+        let edition =
+            berth_state::host_tag(Path::new(&format!("{} {:?}", file.len(), file.modified())));
+        super::install(&cache.join(format!("archive-{edition}")), |folder| {
             let other_cpu =
                 self.read(folder).map_err(|error| self.unusable().caused_by(&error))??;
             (Programs { folder: folder.into() }).check().map_err(|_| match other_cpu {

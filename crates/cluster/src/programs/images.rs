@@ -14,15 +14,16 @@ use crate::Progress;
 use crate::files::{FolderLock, OrCannot, PUBLIC};
 
 const OFFICIAL: &str = "registry.k8s.io";
+const USUAL_VERSION: &str = "1.34.3";
 
 /// Earlier releases lack ServiceCIDRs, by which a node learns the service range.
 const OLDEST_MINOR: u32 = 33;
 
 /// Which images.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Release {
-    /// As in `1.34.3`.
-    pub version: String,
+    /// As in `1.34.3`, if not the usual one.
+    pub version: Option<String>,
     /// What the images' names begin with, if not the official registry.
     pub repository: Option<String>,
     /// etcd's tag, if not the one that goes with `version`.
@@ -30,6 +31,20 @@ pub struct Release {
 }
 
 impl Release {
+    /// `new`, and from `old` whatever that leaves unsaid.
+    pub(crate) fn merge(new: Option<&Self>, old: Option<&Self>) -> Option<Self> {
+        let (new, old) = (new.or(old)?.clone(), old.cloned().unwrap_or_default());
+        Some(Self {
+            version: new.version.or(old.version),
+            repository: new.repository.or(old.repository),
+            etcd: new.etcd.or(old.etcd),
+        })
+    }
+
+    fn version(&self) -> &str {
+        self.version.as_deref().unwrap_or(USUAL_VERSION)
+    }
+
     /// With or without its `v`.
     pub fn parse_version(text: &str) -> Result<String, String> {
         let version = text.strip_prefix('v').unwrap_or(text);
@@ -44,10 +59,10 @@ impl Release {
 
     /// Each image, and the programs to take from it. The first of those must be there.
     fn images(&self) -> Result<Vec<(Reference, Vec<&'static str>)>, Fault> {
-        let usual = if minor(&self.version) == Some(33) { "3.5.21-0" } else { "3.6.4-0" };
+        let usual = if minor(self.version()) == Some(33) { "3.5.21-0" } else { "3.6.4-0" };
         let etcd = (self.etcd.as_deref().unwrap_or(usual).into(), vec![ETCD, ETCDCTL, ETCDUTL]);
         let own = [API_SERVER, CONTROLLER_MANAGER, SCHEDULER, KUBECTL];
-        let own = own.map(|name| (format!("v{}", self.version), vec![name]));
+        let own = own.map(|name| (format!("v{}", self.version()), vec![name]));
         let repository = self.repository.as_deref().unwrap_or(OFFICIAL).trim_end_matches('/');
         let image = |(tag, programs): (String, Vec<&'static str>)| {
             let name = format!("{repository}/{}:{tag}", programs[0]);
@@ -82,7 +97,7 @@ impl Images {
         let cache = std::path::absolute(&self.cache).or_cannot("find", &self.cache)?;
         let names: String = images.iter().map(|(reference, _)| reference.to_string()).collect();
         let origin = berth_state::host_tag(Path::new(&names));
-        let folder = cache.join(format!("kubernetes-{}-{origin}", self.release.version));
+        let folder = cache.join(format!("kubernetes-{}-{origin}", self.release.version()));
         let _lock = FolderLock::take(&cache, PUBLIC).await?;
         if let Ok(programs) = Programs::find(&folder) {
             return Ok(programs);
@@ -131,14 +146,14 @@ mod tests {
 
     #[test]
     fn a_version_names_five_images() {
-        let version = Release::parse_version("v1.34.3").unwrap();
+        let version = Release::parse_version("v1.34.3").ok();
         let release = Release { version, repository: Some("mirror.test/k8s/".into()), etcd: None };
         let images = release.images().unwrap();
         assert_eq!(images[0].0.to_string(), "mirror.test/k8s/kube-apiserver:v1.34.3");
         assert_eq!(images[4].0.to_string(), "mirror.test/k8s/etcd:3.6.4-0");
         assert!(Release::parse_version("1.34").unwrap_err().contains("not a whole version"));
         assert!(Release::parse_version("1.30.0").unwrap_err().contains("1.33 or later"));
-        let climbing = Release { version: "1.34.3-/../x".into(), ..release };
+        let climbing = Release { version: Some("1.34.3-/../x".into()), ..release };
         assert_eq!(climbing.images().unwrap_err().code, Code::InvalidImageName);
     }
 }

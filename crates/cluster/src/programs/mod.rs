@@ -6,6 +6,7 @@ mod cache;
 mod download;
 mod images;
 mod package;
+mod versions;
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -18,6 +19,7 @@ use crate::files::{self, OrCannot, PUBLIC};
 pub use archive::Archive;
 pub use cache::Cache;
 pub use images::{Images, Release};
+pub use versions::Versions;
 
 pub(crate) const ETCD: &str = "etcd";
 pub(crate) const API_SERVER: &str = "kube-apiserver";
@@ -68,6 +70,10 @@ impl Programs {
         Ok(programs)
     }
 
+    pub(crate) fn at(folder: &Path) -> Self {
+        Self { folder: folder.into() }
+    }
+
     pub(crate) fn check(&self) -> Result<(), Fault> {
         let Self { folder } = self;
         let missing: Vec<_> =
@@ -108,6 +114,8 @@ fn install(
     files::remove(staging)?;
     files::make_folder(staging, PUBLIC)?;
     fill(staging)
+        // After a power cut, an empty file would pass for a program.
+        .and_then(|()| files::sync(staging))
         .and_then(|()| files::remove(folder))
         .and_then(|()| std::fs::rename(staging, folder).or_cannot("create", folder))
         .inspect_err(|_| drop(files::remove(staging)))?;

@@ -11,7 +11,7 @@ use ipnet::Ipv4Net;
 use super::stage::Stage;
 use crate::files;
 use crate::pki::{Authority, Identity};
-use crate::programs::{API_SERVER, CONTROLLER_MANAGER, SCHEDULER};
+use crate::programs::{API_SERVER, CONTROLLER_MANAGER, Programs, SCHEDULER};
 use crate::ranges::NODE_PREFIX_LEN;
 
 /// High enough that no client-side limit slows a burst of pods.
@@ -80,10 +80,8 @@ impl ControlPlane {
     /// Whether the API server has MutatingAdmissionPolicy v1beta1. One that lacks it, and is asked
     /// for it, admits nothing at all.
     pub fn has_mutating_policies(&self) -> bool {
-        let said = Command::new(self.stage.programs.join(API_SERVER)).arg("--version").output();
-        let said = String::from_utf8(said.map(|said| said.stdout).unwrap_or_default());
-        let minor = said.ok().and_then(|text| text.split('.').nth(1)?.parse().ok());
-        minor.is_some_and(|minor: u32| (34..=36).contains(&minor))
+        let minor = Programs::at(&self.stage.programs).minor_release(API_SERVER);
+        minor.is_ok_and(|minor| (34..=36).contains(&minor))
     }
 
     pub fn api_server(&self, mutates: bool) -> Result<Command, Fault> {

@@ -30,7 +30,7 @@ pub use self::health::{at_launch as health_at_launch, check_health};
 pub use self::image::Images;
 pub use self::spec::namespaces;
 pub use self::vigil::{Setback, await_repair};
-use crate::ailments::Subject;
+
 use crate::blocking;
 use crate::pod::{Ended, Hindrance, Isolation, Observed, PodContext, Run, support};
 use crate::source::Event;
@@ -75,7 +75,7 @@ pub async fn prepare(
         unsupported.field = format!("{}{{{name}}}.{}", member.list(), unsupported.field);
         return Err(unsupported.fault().into());
     }
-    pod.node().ailments.check(Subject::Host)?;
+    pod.node().ailments.check_start()?;
     spec::check_memory_limit(member)?;
     if pod.desired.is_vm() {
         let (run, bundle, groundwork) =

@@ -26,7 +26,7 @@ const PERIOD: Duration = Duration::from_secs(2);
 
 /// After walking pods' files, rest this many times as long, up to the kubelet's own period.
 const REST: u32 = 100;
-const LONGEST_REST: Duration = Duration::from_secs(60);
+const LONGEST_REST: Duration = Duration::from_secs(30);
 
 /// How long an evicted pod gets to give back what it holds, before the next one is chosen.
 const CLEARING: Duration = Duration::from_secs(30);

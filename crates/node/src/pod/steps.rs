@@ -15,7 +15,7 @@ use super::observed::{Ended, Health, Hindrance, Remains, Run, Sandbox, StopStage
 use super::plan::Step;
 use super::worker::Worker;
 use super::{Desired, resize, sandbox};
-use crate::ailments::Subject;
+
 use crate::container::{self, Autopsy, Prepared, Setback};
 use crate::network::cni::forwarding;
 use crate::network::subnets;
@@ -89,7 +89,7 @@ impl Worker {
     pub(super) fn begin(&mut self, step: Step, now: Timestamp) -> Option<Job> {
         tracing::debug!("{}: {step:?}", self.observed.key);
         if step == Step::CreateSandbox
-            && let Err(fault) = self.tenant.node.ailments.check(Subject::Host)
+            && let Err(fault) = self.tenant.node.ailments.check_start()
         {
             self.take(Outcome::SandboxCreated(Err(fault)), now);
             return None;

@@ -37,6 +37,9 @@ pub enum Command {
         /// Do not ask first
         #[arg(short, long)]
         yes: bool,
+        /// Even if the cluster then loses its majority, or its tenants
+        #[arg(long)]
+        force: bool,
     },
     /// Save the cluster of this server to a file, or bring it back from one
     #[command(subcommand)]
@@ -108,7 +111,7 @@ pub fn run(command: Command, context: &Context) -> anyhow::Result<()> {
             println!("{invitation}");
         }
         Command::Join(arguments) => join(&machine, *arguments, context)?,
-        Command::Reset { yes } => {
+        Command::Reset { yes, force } => {
             let was_joined = machine.is_joined();
             if was_joined && !yes {
                 confirm(
@@ -117,7 +120,7 @@ pub fn run(command: Command, context: &Context) -> anyhow::Result<()> {
                 )?;
             }
             let release_leases = |prefix: &str| context.images()?.release_prefix(prefix);
-            showing(async |show| machine.reset(&release_leases, show).await)?;
+            showing(async |show| machine.reset(force, &release_leases, show).await)?;
             match was_joined {
                 true => println!(
                     "This machine is reset. Images and downloads stay in {}",
@@ -127,7 +130,7 @@ pub fn run(command: Command, context: &Context) -> anyhow::Result<()> {
             }
         }
         Command::Snapshot(Snapshot::Save { file }) => {
-            block_on(machine.save_snapshot(&file, context.invoker()))?;
+            showing(async |show| machine.save_snapshot(&file, context.invoker(), show).await)?;
             println!("Saved the cluster to {}", file.display());
         }
         Command::Snapshot(Snapshot::Restore { file, yes, options }) => {
@@ -190,7 +193,7 @@ fn join(machine: &Machine, arguments: Join, context: &Context) -> anyhow::Result
         authority,
         server_key,
     });
-    let wishes = Wishes { reserved_for: options.tenants.clone(), ..options.wishes() };
+    let wishes = Wishes { reserved_for: options.only_tenants.clone(), ..options.wishes() };
     let outcome = with_plan(&options, wishes, context, |plan| {
         showing(async |show| {
             machine.join(plan, entry, show, interrupt(options.timeout.or(Some(TIMEOUT)))).await

@@ -14,7 +14,8 @@ use crate::config_file::{self, Field, either};
 use crate::programs::ProgramFlags;
 use crate::tenants;
 
-const KEYS: [&str; 20] = [
+const KEYS: [&str; 21] = [
+    "onlyTenants",
     "nodeName",
     "nodeIP",
     "pool",
@@ -54,6 +55,12 @@ pub struct Options {
     /// For init, tenants to create. For join, the only tenants that the node serves
     #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = tenants::name)]
     pub tenants: Vec<String>,
+    /// A config file is for every machine, so there each meaning has a key of its own.
+    #[arg(skip)]
+    pub only_tenants: Vec<String>,
+    /// Return these settings to their defaults
+    #[arg(long, value_name = "KEY,...", value_delimiter = ',', value_parser = Wishes::UNSETTABLE)]
+    unset: Vec<String>,
     /// Label the node
     #[arg(long = "node-label", value_name = "KEY=VALUE")]
     labels: Vec<Label>,
@@ -117,7 +124,8 @@ struct ClusterFlags {
 
 impl Options {
     /// These flags, and from the file that they name whatever they leave unsaid.
-    pub fn with_file(self) -> Result<Self, Errors> {
+    pub fn with_file(mut self) -> Result<Self, Errors> {
+        self.only_tenants.clone_from(&self.tenants);
         let Some(path) = &self.config else { return Ok(self) };
         let file = config_file::read(path, Self::read)?;
         let (flags, saved) = (self.cluster, file.cluster);
@@ -127,6 +135,8 @@ impl Options {
             node_ip: self.node_ip.or(file.node_ip),
             pool: self.pool.or(file.pool),
             tenants: either(self.tenants, file.tenants),
+            only_tenants: either(self.only_tenants, file.only_tenants),
+            unset: self.unset,
             labels: either(self.labels, file.labels),
             taints: either(self.taints, file.taints),
             shutdown_grace: self.shutdown_grace.or(file.shutdown_grace),
@@ -161,6 +171,8 @@ impl Options {
             node_ip: top.get("nodeIP").parse(address),
             pool: top.get("pool").parse(pool),
             tenants: top.get("tenants").list(tenants::name),
+            only_tenants: top.get("onlyTenants").list(tenants::name),
+            unset: Vec::new(),
             labels: if labels.value.is_array() {
                 labels.list(FromStr::from_str)
             } else {
@@ -197,6 +209,7 @@ impl Options {
             node_ip: self.node_ip,
             pool: self.pool.clone(),
             reserved_for: Vec::new(),
+            unset: self.unset.clone(),
             labels: self.labels.clone(),
             taints: self.taints.clone(),
             shutdown_grace: self.shutdown_grace,
@@ -257,7 +270,7 @@ mod tests {
             assert_eq!(wishes.node_name.unwrap(), "pi-2");
             assert_eq!(wishes.floating_address, Some(Ipv4Addr::new(192, 168, 1, 9)));
             assert_eq!(wishes.labels[0].to_string(), "disk=ssd");
-            assert_eq!(wishes.release.unwrap().version, "1.34.2");
+            assert_eq!(wishes.release.unwrap().version.unwrap(), "1.34.2");
         }
     }
 

@@ -1,6 +1,7 @@
 //! Three servers, of which any one may be lost, and a snapshot for when all are.
 
 use std::collections::BTreeSet;
+use std::io::Write;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
@@ -42,7 +43,7 @@ fn under_writes(kube: &Kube, trouble: impl FnOnce(&dyn Fn())) {
             eventually("writes to succeed", || {
                 (count() >= goal).then_some(()).ok_or(String::new())
             });
-            println!("three more writes after {:.1?}", began.elapsed());
+            _ = writeln!(std::io::stderr(), "three more writes after {:.1?}", began.elapsed());
         });
     });
     let stored: BTreeSet<_> =
@@ -140,8 +141,9 @@ fn each_server_is_killed_in_turn_and_nothing_is_lost() {
             servers.iter().filter(|server| server.sh("ip -br address").contains(FLOATING));
         assert_eq!(holders.count(), 1);
 
-        // One that will never return is taken out of etcd with its Node.
+        // With one down, another may not leave. One that will never return goes with its Node.
         servers[2].kill();
+        refused(&servers[1], "reset --yes", &["cannot leave etcd", "--force"]);
         await_output(
             &kube,
             "get lease berth-server -n kube-system -o name",
@@ -194,8 +196,14 @@ fn a_snapshot_is_restored_in_place_and_on_a_machine_that_was_reset() {
         servers[1].run(&servers[0].run("token --server"));
         assert_eq!(servers[0].members(), "s1, false s2, false\n");
 
-        // With every server gone, the worker finds the new one at the floating address.
-        servers[..2].iter().for_each(|server| _ = server.run("reset --yes"));
+        // With the majority gone for good, the survivor's own store is the way back.
+        kube.run("delete pod since");
+        servers[1].kill();
+        servers[0].kill();
+        sh("ip link set s1 master lab");
+        servers[0].run(&format!("snapshot save {}", file.display()));
+        servers[..2].iter().for_each(|server| _ = server.run("reset --yes --force"));
+        // The worker finds the new server at the floating address.
         servers[2].run(&restore);
         is_restored(&servers[2]);
 

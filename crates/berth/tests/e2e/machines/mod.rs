@@ -50,6 +50,7 @@ impl Machine {
         command
             .env("BERTH_STATE_DIR", &self.host.state)
             .env("BERTH_CONTROL_PLANE_DIR", &self.programs);
+        command.env_remove("BERTH_CACHE_DIR");
         command
     }
 
@@ -182,8 +183,8 @@ fn machines_make_a_cluster_and_leave_it_without_a_trace() {
         server.run("init");
         worker.run(&invitation);
         assert_eq!(programs(), running);
-        worker.run("join --pool side");
-        assert_eq!(kube.get("node/w1")["metadata"]["labels"]["berth/pool"], "side");
+        worker.run("join --node-label rack=2");
+        assert_eq!(kube.get("node/w1")["metadata"]["labels"]["rack"], "2");
         assert_ne!(programs()[2], running[2]);
         pods.iter().for_each(|pod| assert_undisturbed(&kube, pod));
 
@@ -237,13 +238,28 @@ fn tenants_span_machines() {
                 .contains("DNS:api.lab")
         );
 
-        for machine in [&reserved, &shared, &server] {
+        // The tenants move to another machine by a snapshot, and their pods elsewhere run on.
+        let (heir, file) = (Machine::new("s2", 2), berth_rig::scratch().join("snapshot"));
+        blue.run("create configmap kept");
+        server.run(&format!("snapshot save {}", file.display()));
+        server.run("reset --yes");
+        heir.run(&format!("snapshot restore {}", file.display()));
+        let invitation = heir.run("token");
+        [&shared, &reserved].iter().for_each(|machine| _ = machine.run(&invitation));
+        let blue = Kube { kubeconfig: heir.file("tenants/blue/kubeconfig"), ..blue };
+        await_output(&blue, "get configmap kept -o name", "configmap/kept");
+        assert_undisturbed(&blue, &pods[1]);
+        await_output(&blue, "exec on-w2 -- nc -w5 kubernetes 443 -e true", "");
+
+        for machine in [&reserved, &shared, &heir] {
             machine.run("reset --yes");
             // The kernel takes a router's link away a moment after its namespace.
-eventually("its links to go", || match machine.sh("nft list tables; ip -br link | grep -v -e ^lo -e ^eth0 || true") {
-left if left.is_empty() => Ok(()),
-left => Err(left),
-});
+            eventually("its links to go", || {
+                match machine.sh("nft list tables; ip -br link | grep -v -e ^lo -e ^eth0 || true") {
+                    left if left.is_empty() => Ok(()),
+                    left => Err(left),
+                }
+            });
         }
         assert_eq!(
             sh(&format!("grep -c {} /proc/self/mounts || true", std::env::temp_dir().display())),

@@ -6,6 +6,7 @@ use berth_rig::{eventually, sh};
 
 use super::Machine;
 use crate::download::failure;
+use crate::host::parts;
 
 #[track_caller]
 pub fn refused(machine: &Machine, line: &str, words: &[&str]) {
@@ -45,6 +46,11 @@ pub fn before_init(machine: &Machine) {
     let said = failure(bare.args(["--mount", "sh", "-ec", hidden, env!("CARGO_BIN_EXE_berth")]));
     assert!(said.contains("this host has no") && said.contains("cgroup"), "{said}");
     assert!(!machine.file("").exists());
+
+    let others = machine.host.state.join("node");
+    std::fs::create_dir(&others).unwrap();
+    refused(machine, "init", &["holds another node's pods and volumes"]);
+    std::fs::remove_dir(others).unwrap();
 
     // A start that fails is undone, and leaves its logs.
     refused(
@@ -92,6 +98,20 @@ pub fn after_join(server: &Machine, worker: &Machine, other: &Machine, invitatio
         &format!("{invitation} --node-name w1"),
         &["another machine, 192.0.2.11, is in the cluster as w1"],
     );
+    refused(
+        other,
+        &format!("{invitation} --node-label node-role.kubernetes.io/edge="),
+        &["kubectl label"],
+    );
+    refused(worker, "join --pool front", &["may not give itself the label berth/pool=front"]);
+    eventually("the policy to hold", || {
+        let relabel = ["label", "node", "w1", "tenant.berth/red=", "--dry-run=server"];
+        let mut kubectl = server.kube().kubectl(&relabel);
+        let said = parts(
+            kubectl.args(["--as=system:node:w1", "--as-group=system:nodes"]).output().unwrap(),
+        );
+        said.2.contains("only an administrator may change").then_some(()).ok_or(format!("{said:?}"))
+    });
     refused(worker, "init", &["this machine is a worker", "berth reset"]);
     refused(worker, "token", &["only a server can make a token"]);
     refused(

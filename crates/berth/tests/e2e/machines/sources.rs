@@ -3,6 +3,7 @@
 use berth_rig::images::{self, Layout};
 use berth_rig::registry::Registry;
 use berth_rig::{run, scratch, sealed, sh};
+use serde_json::json;
 
 use super::refusals::refused;
 use super::{Machine, serve, switch};
@@ -25,6 +26,12 @@ fn publish(registry: &Registry, programs: &std::path::Path) {
     }
 }
 
+fn await_agents_end() {
+    berth_rig::eventually("the agent to end", || {
+        crate::host::pids(&["agent"]).is_empty().then_some(()).ok_or(String::new())
+    });
+}
+
 #[test]
 #[ignore = "it packs and unpacks a control plane: run make test-machines"]
 fn a_control_plane_goes_from_a_registry_to_an_archive_and_runs_with_no_network() {
@@ -40,7 +47,7 @@ fn a_control_plane_goes_from_a_registry_to_an_archive_and_runs_with_no_network()
             command
                 .args(["--image-repository", &repository, "--image"])
                 .arg(images::busybox_archive(&scratch()));
-            command.current_dir(&folder);
+            command.current_dir(&folder).env_remove("BERTH_CACHE_DIR");
             command
         };
         let said = crate::download::failure(&mut archive("1.34.9"));
@@ -66,17 +73,43 @@ fn a_control_plane_goes_from_a_registry_to_an_archive_and_runs_with_no_network()
             &["cannot use the archive"],
         );
         let mut init = machine.command(folder.join("berth").to_str().unwrap());
-        run(init.args(["init", "--timeout=3m", "--archive"]).arg(folder.join("berth.tar")));
-        machine.programs = machine.host.state.join("programs/archive");
-        let (kube, pod) = (machine.kube(), serve(&machine.kube(), "s1"));
+        let said =
+            run(init.args(["init", "--timeout=3m", "--archive"]).arg(folder.join("berth.tar")));
+        let kubectl = said.split_whitespace().find_map(|word| word.strip_suffix("/kubectl"));
+        machine.programs = kubectl.unwrap().into();
+        let kube = machine.kube();
+        serve(&kube, "s1");
+
+        // A shutdown: each container is told, and the Node says why it takes no more.
+        let script = "trap 'sleep 3; exit 7' TERM; sleep 600 & wait";
+        let polite = json!({"nodeName": "s1", "restartPolicy": "Always", "container": {"command": ["sh", "-c", script]}});
+        kube.apply(crate::host::pod("polite", "", polite));
+        kube.await_field("pod/polite", "/status/phase", "Running");
+        sh(&format!("kill -USR1 {}", machine.pid("agent")));
+        await_agents_end();
+        run(machine
+            .command(folder.join("berth").to_str().unwrap())
+            .env_remove("BERTH_CONTROL_PLANE_DIR")
+            .arg("join"));
+        kube.await_field(
+            "pod/polite",
+            "/status/containerStatuses/0/lastState/terminated/exitCode",
+            7,
+        );
+        assert!(
+            sh(&format!("cat {}", machine.file("logs/node.log").display()))
+                .contains("the node is shutting down")
+        );
+        let pod = kube.await_field("pod/on-s1", "/status/containerStatuses/0/restartCount", 1);
 
         // An upgrade: another file takes the executable's place, and the agent is started again.
         sh(&format!("cd {}; cp berth new; echo upgraded >>new; mv new berth", folder.display()));
         sh(&format!("kill {}", machine.pid("agent")));
-        berth_rig::eventually("the agent to end", || {
-            Some(()).filter(|()| crate::host::pids(&["agent"]).is_empty()).ok_or(String::new())
-        });
-        run(machine.command(folder.join("berth").to_str().unwrap()).arg("join"));
+        await_agents_end();
+        run(machine
+            .command(folder.join("berth").to_str().unwrap())
+            .env_remove("BERTH_CONTROL_PLANE_DIR")
+            .arg("join"));
         super::assert_undisturbed(&kube, &pod);
     });
 }

@@ -16,7 +16,7 @@ use x509_parser::prelude::{FromDer, GeneralName, ParsedExtension, X509Certificat
 use super::Agent;
 use super::server::insist;
 use crate::api::{Api, Signer, address_of, ready_condition, reason};
-use crate::machine::{ask, checks};
+use crate::machine::{Wishes, ask, checks};
 use crate::supervisor::control_plane::ControlPlane;
 
 /// What is not any node's to have.
@@ -84,7 +84,7 @@ impl Agent<'_> {
         let servers = self.machine.etcd(self.spec.own.address)?.members().await?;
         let addresses = others
             .chain(servers.iter().filter_map(|it| it.address()))
-            .chain(self.spec.shared.floating_address);
+            .chain(plane.aliases.iter().filter_map(|alias| alias.parse().ok()));
         let loopback = Ipv4Net::new_assert(Ipv4Addr::LOCALHOST, 8);
         Ok(Taken {
             ranges: addresses
@@ -120,8 +120,8 @@ fn check(pem: &[u8], node: &str, taken: &Taken) -> Result<(), String> {
                 _ => &[],
             },
         );
-    let is_free =
-        |name: &str| !checks::is_reserved(name) && !taken.names.iter().any(|other| other == name);
+    let is_free = |name: &str| // TLS ignores case, and knows wildcards.
+Wishes::parse_name(name).is_ok() && !checks::is_reserved(name) && !taken.names.iter().any(|other| other == name);
     match names.collect::<Vec<_>>()[..] {
         [GeneralName::DNSName(name), GeneralName::IPAddress([a, b, c, d])]
             if *name == node && is_free(name) =>
@@ -159,7 +159,7 @@ mod tests {
                 .contains("belongs to another")
         );
         assert!(judge("pi", Identity::kubelet("other", free)).unwrap_err().contains("subject"));
-        for name in ["kubernetes", "api.lab", "hook.default.svc"] {
+        for name in ["kubernetes", "KUBERNETES", "*.default", "api.lab", "hook.default.svc"] {
             assert!(judge(name, Identity::kubelet(name, free)).is_err(), "{name}");
         }
         assert!(

@@ -48,3 +48,26 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: "berth:settings
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:bootstrappers"}
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:nodes"}
+---
+# These labels decide which tenants' pods and Secrets a node is given.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: berth-pools}
+spec:
+  matchConstraints:
+    resourceRules: [{apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes, nodes/status]}]
+  matchConditions: [{name: by-a-node, expression: "'system:nodes' in request.userInfo.groups"}]
+  variables:
+    - {name: before, expression: "oldObject.metadata.?labels.orValue({})"}
+    - {name: after, expression: "object.metadata.?labels.orValue({})"}
+  validations:
+    - message: only an administrator may change a node's pool or tenants
+      expression: >-
+        [variables.before, variables.after].all(labels, labels.all(key,
+          !(key == 'berth/pool' || key.startsWith('tenant.berth/')) ||
+          key in variables.before && key in variables.after && variables.before[key] == variables.after[key]))
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: berth-pools}
+spec: {policyName: berth-pools, validationActions: [Deny]}

@@ -4,12 +4,9 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use berth_daemon::{Change, Election};
+use berth_daemon::Election;
 use berth_fault::Fault;
 use berth_network::{FloatingAddress, Namespace};
-use futures::StreamExt;
-use k8s_openapi::api::core::v1::Node;
-use kube::ResourceExt;
 
 use super::Agent;
 use super::server::insist;
@@ -64,31 +61,6 @@ impl Agent<'_> {
             // It would lapse by itself.
             _ = floating.release().await;
         }
-    }
-
-    /// A dead member counts against the majority. Deleting its Node says that it will not return.
-    async fn bury(&self, api: &Api) {
-        let mut changes = Box::pin(berth_daemon::changes(kube::Api::<Node>::all(api.client()), ""));
-        while let Some(change) = changes.next().await {
-            if let Change::Gone(node) = change
-                && let Err(fault) = self.remove_if_dead(&node.name_any()).await
-            {
-                tracing::warn!("{fault}");
-            }
-        }
-    }
-
-    async fn remove_if_dead(&self, name: &str) -> Result<(), Fault> {
-        let etcd = self.machine.etcd(self.spec.own.address)?;
-        for member in etcd.members().await?.iter().filter(|member| member.name == name) {
-            if let Some(address) = member.address()
-                && self.machine.etcd(address)?.members().await.is_err()
-            {
-                etcd.remove(member).await?;
-                tracing::info!("{name} is no longer a member of etcd");
-            }
-        }
-        Ok(())
     }
 }
 

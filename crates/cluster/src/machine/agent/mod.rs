@@ -5,7 +5,9 @@
 //! again, which restarts those programs and no container.
 
 mod approver;
+mod guests;
 mod leader;
+mod members;
 mod server;
 mod upkeep;
 
@@ -24,6 +26,7 @@ use tokio::sync::watch;
 
 use super::launch::Failure;
 use super::service::{self, AGENT};
+
 use super::spec::Spec;
 use super::{Machine, RELAY, ServiceProxy};
 use crate::api::{Caller, Signer};
@@ -134,7 +137,8 @@ impl<'a> Agent<'a> {
             cgroup.save(&machine.node_folder().join("cgroup.json")).map_err(bad_record)?;
         }
         let mut command = Command::new(own_executable()?);
-        command.arg("--state-dir").arg(&machine.state).arg(NODE);
+        command.envs(&self.spec.environment).arg("--state-dir").arg(&machine.state);
+        command.args([NODE, "--announce-shutdown"]);
         command.arg("--kubeconfig").arg(machine.write_node_kubeconfig()?);
         command.arg("--docker-config").arg(&self.spec.docker_config);
         command.args(["--node-name", &own.name, "--node-ip", &own.address.to_string()]);

@@ -1,4 +1,4 @@
-//! A server's control plane, and its place among etcd's members.
+//! A server's control plane.
 
 use std::convert::Infallible;
 use std::net::Ipv4Addr;
@@ -6,21 +6,21 @@ use std::process::Command;
 use std::time::Duration;
 
 use berth_fault::{Code, Fault};
-use berth_network::{Namespace, subnet_of};
+use berth_network::Namespace;
 use berth_state::Durability;
 
 use super::Agent;
 use crate::api::Api;
-use crate::machine::etcd::{self, Member};
+
 use crate::machine::spec::{Shared, Spec};
-use crate::machine::{ask, discovery};
+use crate::machine::{ask, discovery, etcd};
 use crate::pki::{Authority, Identity};
 use crate::programs::{API_SERVER, CONTROLLER_MANAGER, ETCD, Programs, SCHEDULER};
+use crate::supervisor::METRICS_PORT;
 use crate::supervisor::control_plane::ControlPlane;
 use crate::supervisor::controller::CONTROLLER;
 use crate::supervisor::services::Services;
-use crate::supervisor::stage::{Stage, peer_url};
-use crate::supervisor::{METRICS_PORT, tenants};
+use crate::supervisor::stage::Stage;
 use crate::{Argument, files};
 
 impl Agent<'_> {
@@ -38,6 +38,7 @@ impl Agent<'_> {
 
         start(ETCD, self.etcd(&plane).await?, &[])?;
         insist(|| self.gain_a_vote()).await;
+        files::remove(&self.machine.founding_mark())?;
         let mutates = plane.has_mutating_policies();
         let flags = [
             // For the floating address too.
@@ -64,18 +65,10 @@ impl Agent<'_> {
         insist(|| self.furnish(&plane, &api, mutates)).await;
         start(CONTROLLER, plane.berth_controller()?, &[])?;
 
-        if self.spec.is_founder {
-            let lan = subnet_of(&Namespace::current()?, self.spec.own.address).await?;
-            tenants::start(
-                &plane,
-                lan.unwrap_or(self.spec.own.address.into()),
-                &mut services,
-                &api,
-                mutates,
-            )
-            .await?;
+        tokio::select! {
+            never = self.host_tenants(&plane, &api, mutates) => Ok(never),
+            failed = self.stand_for_leader(&plane, &api) => failed,
         }
-        self.stand_for_leader(&plane, &api).await
     }
 
     fn plane(&self, programs: &Programs) -> Result<ControlPlane, Fault> {
@@ -122,55 +115,6 @@ impl Agent<'_> {
         )?;
         files::write_secret(&path, &admin, Durability::Durable)?;
         files::give(&path, self.spec.owner)
-    }
-
-    /// Once it has a store, etcd goes by that, and ignores what it is told of its peers.
-    async fn etcd(&self, plane: &ControlPlane) -> Result<Command, Fault> {
-        let (own, has_store) =
-            (&self.spec.own, self.machine.home.0.join("etcd/member/wal").exists());
-        let mut command = plane.stage.etcd_member(&own.name, "etcd", plane.etcd)?;
-        // With others, a first server that has lost its store must not begin a second cluster.
-        if has_store || self.spec.is_founder && self.machine.other_servers(&self.spec).is_empty() {
-            command.arg(format!("--initial-cluster={}={}", own.name, peer_url(plane.etcd)));
-            return Ok(command);
-        }
-        let members = insist(|| self.enlist()).await;
-        let entry = |member: &Member| {
-            let name = match member.name.as_str() {
-                _ if member.is_at(own.address) => &own.name,
-                "" => &member.id,
-                name => name,
-            };
-            format!("{name}={}", member.peer_urls.concat())
-        };
-        let members = Vec::from_iter(members.iter().map(entry)).join(",");
-        command.args(["--initial-cluster-state=existing", &format!("--initial-cluster={members}")]);
-        Ok(command)
-    }
-
-    /// As a learner, so that a server that then fails to start costs the others nothing.
-    async fn enlist(&self) -> Result<Vec<Member>, Fault> {
-        let (address, others) = (self.spec.own.address, self.machine.other_servers(&self.spec));
-        let (etcd, members) = self.machine.reach_etcd(&others).await?;
-        match members.iter().find(|member| member.is_at(address)) {
-            Some(own) if own.name.is_empty() => return Ok(members),
-            // It has run, and has lost its store.
-            Some(own) => etcd.remove(own).await?,
-            None => {}
-        }
-        etcd.add_learner(address).await
-    }
-
-    async fn gain_a_vote(&self) -> Result<(), Fault> {
-        let (etcd, members) = self.machine.reach_etcd(&self.machine.servers(&self.spec)).await?;
-        match members.iter().find(|member| member.is_at(self.spec.own.address)) {
-            Some(own) if own.is_learner => etcd.promote(own).await,
-            Some(_) => Ok(()),
-            None => {
-                Err(Fault::new(Code::EtcdUnavailable, "this server has been removed from etcd")
-                    .fix("run `berth reset`, and join it again"))
-            }
-        }
     }
 
     /// The settings come last: to a newcomer they say that the cluster is berth's, and is whole.

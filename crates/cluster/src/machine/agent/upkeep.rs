@@ -19,6 +19,9 @@ use crate::pki::unix_time;
 /// They are read, and not watched: a watch would not survive the restore that it is to notice.
 const PERIOD: Duration = Duration::from_secs(5);
 
+/// Between requests for a certificate that is refused.
+const LONGEST_PAUSE: Duration = Duration::from_secs(600);
+
 impl Agent<'_> {
     /// Returns why the programs must be restarted.
     pub(super) async fn upkeep(
@@ -62,47 +65,66 @@ impl Agent<'_> {
         }
         match ask("read the cluster's settings", Shared::read(api)).await? {
             Some(shared) if shared.generation > spec.shared.generation => {
-                Spec { shared, ..spec.clone() }.save(&machine.record()).map_err(bad_record)?;
-                Ok(true)
+                let mut new = Spec { shared, ..machine.spec()? };
+                let is_restored = new.shared.restored != spec.shared.restored;
+                if is_restored {
+                    // Should the old servers be switched on again, they are another cluster.
+                    machine.forget_servers()?;
+                    machine.learn_servers(api).await?;
+                    new.entry = machine.any_server().unwrap_or(new.entry);
+                }
+                if new != machine.spec()? {
+                    new.save(&machine.record()).map_err(bad_record)?;
+                }
+                Ok(is_restored || !new.shared.differences(&spec.shared).is_empty())
             }
             _ => Ok(false),
         }
     }
 
-    /// Returns once the certificates have been replaced, or for a server, when they are due to be.
+    /// Returns once a certificate has been replaced, or for a server, when they are due to be.
     async fn renew(&self, api: &Api) {
-        let [chance] = berth_state::random();
-        let signers = if self.spec.is_foreign {
-            &[Signer::Client][..]
-        } else {
-            &[Signer::Serving, Signer::Client]
+        let ([chance], mut pause) = (berth_state::random(), PERIOD);
+        let due = |chance| {
+            let signers = [Signer::Client]
+                .into_iter()
+                .chain((!self.spec.is_foreign).then_some(Signer::Serving));
+            // By the wall clock, which can be set, and which runs while the machine sleeps.
+            signers.filter(move |&signer| {
+                self.machine
+                    .life_of(signer)
+                    .is_none_or(|life| credentials::is_due(life, chance, unix_time()))
+            })
         };
-        let lives = signers.iter().map(|&signer| self.machine.life_of(signer).unwrap_or_default());
-        let due =
-            lives.map(|life| credentials::renewal_time(life, chance)).min().unwrap_or_default();
-        // By the wall clock, which can be set, and which runs while the machine sleeps.
-        while let left @ 1.. = due - unix_time() {
-            sleep(Duration::from_secs(left.unsigned_abs().min(60))).await;
-        }
-        // A server signs all of its own as it starts.
-        while !self.spec.is_server()
-            && let Err(fault) = self.replace(api, signers).await
-        {
-            tracing::warn!("{fault}");
-            sleep(PERIOD).await;
+        loop {
+            sleep(pause).await;
+            if due(chance).next().is_none() {
+                continue;
+            }
+            // A server signs all of its own as it starts.
+            let mut is_renewed = self.spec.is_server();
+            // Also one that would soon be due. That one is refused must not hold up the other.
+            for signer in due(0).filter(|_| !self.spec.is_server()) {
+                is_renewed |= self
+                    .replace(api, signer)
+                    .await
+                    .inspect_err(|fault| tracing::warn!("{fault}"))
+                    .is_ok();
+            }
+            if is_renewed {
+                return;
+            }
+            pause = (pause * 2)
+                .min(self.spec.shared.certificate_lifetime / 20)
+                .clamp(PERIOD, LONGEST_PAUSE);
         }
     }
 
-    async fn replace(&self, api: &Api, signers: &[Signer]) -> Result<(), Fault> {
+    async fn replace(&self, api: &Api, signer: Signer) -> Result<(), Fault> {
         if self.machine.life_of(Signer::Client).is_none_or(|(_, ends)| ends < unix_time()) {
             return Err(credentials::expired());
         }
-        for &signer in signers {
-            self.machine.keep_credential(
-                signer,
-                &credentials::request(api, &self.spec.own, signer).await?,
-            )?;
-        }
-        Ok(())
+        self.machine
+            .keep_credential(signer, &credentials::request(api, &self.spec.own, signer).await?)
     }
 }

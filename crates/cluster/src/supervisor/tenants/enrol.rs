@@ -43,6 +43,10 @@ pub async fn nodes(
     granted.retain(|_, node| kept.spec.has_pool(node.pool.as_ref()));
     granted
         .retain(|_, node| node.reserved_for.is_empty() || node.reserved_for.contains(&kept.name));
+    // With a certificate for that address, a node could pose as the tenant's API server.
+    granted.retain(|name, node| {
+        node.address != *host.plane.address.ip() || *name == host.plane.server
+    });
     // Before anything is asked of its API server, which may not answer.
     let dismissed = kept.nodes.extract_if(.., |name, _| !granted.contains_key(name));
     kept.dismissed.extend(dismissed.map(|(name, _)| name));
@@ -52,7 +56,10 @@ pub async fn nodes(
     let mut stale = BTreeMap::new();
     for (name, node) in &granted {
         let is_current = |old: &Enrolment| old.address == node.address && !is_old(&old.credentials);
-        if is_starting && !kept.spec.external || !kept.nodes.contains_key(name) {
+        // Only in a local cluster do the pods end with the control plane.
+        if is_starting && !kept.spec.external && host.plane.is_local
+            || !kept.nodes.contains_key(name)
+        {
             let before = ask(register(api, kept, name, node), &format!("register {name}")).await?;
             stale.extend(before.map(|time| (name, time)));
         }

@@ -1,6 +1,6 @@
 //! A control plane that a tenant has brought. berth knows it only by an administrator's kubeconfig.
 
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::process::Command;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -82,10 +82,7 @@ async fn pin(text: &str) -> Result<(SocketAddrV4, String), Fault> {
     let name =
         name.ok_or_else(|| unusable(format!("its server, {url}, is not https://HOST[:PORT]")))?;
     let found = tokio::net::lookup_host((name, url.port_u16().unwrap_or(443))).await;
-    let server = found.into_iter().flatten().find_map(|address| match address {
-        SocketAddr::V4(address) => Some(address),
-        SocketAddr::V6(_) => None,
-    });
+    let server = found.into_iter().flatten().find_map(crate::sockets::ipv4);
     let is_remote =
         |ip: &Ipv4Addr| !(ip.is_loopback() || ip.is_link_local() || ip.is_unspecified());
     let server = server.filter(|server| is_remote(server.ip()));

@@ -10,7 +10,7 @@ mod external;
 mod hosted;
 mod life;
 mod record;
-mod store;
+pub mod store;
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -52,6 +52,8 @@ struct Host {
     /// `None` until they have been listed.
     nodes: watch::Sender<Option<Members>>,
     records: watch::Sender<BTreeMap<String, Kept>>,
+    /// The uid of each Tenant that is not being deleted. `None` until they have been listed.
+    listed: watch::Sender<Option<BTreeMap<String, String>>>,
 }
 
 /// By name.
@@ -86,6 +88,7 @@ pub async fn start(
         system: api.client(),
         store: OnceCell::new(),
         nodes: watch::Sender::default(),
+        listed: watch::Sender::default(),
         // One that was left out of the charters would be erased from the nodes.
         records: watch::Sender::new(Kept::load_all(&home)?),
         home,
@@ -147,7 +150,8 @@ impl Host {
         let mut tasks = BTreeMap::<String, watch::Sender<Option<Tenant>>>::new();
         while let Some(change) = changes.next().await {
             tasks.retain(|_, task| !task.is_closed());
-            let news = match change {
+            let is_whole = matches!(change, Change::All(_));
+            let news: BTreeMap<_, _> = match change {
                 Change::All(all) => {
                     let known = tasks
                         .keys()
@@ -164,6 +168,20 @@ impl Host {
                 Change::Gone(tenant) => BTreeMap::from([(tenant.name_any(), None)]),
                 Change::Failed(_) => continue,
             };
+            self.listed.send_if_modified(|listed| {
+                let mut now = listed.clone().filter(|_| !is_whole).unwrap_or_default();
+                for (name, tenant) in news.iter().filter(|(name, _)| *name != SYSTEM) {
+                    match tenant
+                        .as_ref()
+                        .filter(|it| it.metadata.deletion_timestamp.is_none())
+                        .and_then(Tenant::uid)
+                    {
+                        Some(uid) => now.insert(name.clone(), uid),
+                        None => now.remove(name),
+                    };
+                }
+                listed.replace(now) != *listed
+            });
             for (name, tenant) in
                 news.into_iter().filter(|(name, _)| berth_tenancy::check_name(name).is_ok())
             {

@@ -4,10 +4,12 @@
 //! made in gRPC by hand: each message is two or three strings.
 
 use std::error::Error;
+use std::io::{self, Write};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use berth_fault::{Code, Fault, OrFault};
+use berth_network::Namespace;
 use berth_state::Durability;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
@@ -27,6 +29,9 @@ pub const ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST),
 
 /// Every API server watches this key, which is outside its prefix.
 const COMPACTION_KEY: &str = "compact_rev_key";
+
+/// In the folder of the tenants.
+pub const FOLDER: &str = "@etcd";
 
 const READ: u8 = 0;
 const READ_WRITE: u8 = 2;
@@ -56,7 +61,7 @@ impl Store {
     async fn start(host: &Host) -> Result<Self, Fault> {
         let own = &host.plane.stage;
         let stage = Stage {
-            folder: host.folder("@etcd"),
+            folder: host.folder(FOLDER),
             cgroup: own.cgroup.child("tenants"),
             ..own.clone()
         };
@@ -135,7 +140,9 @@ impl Store {
     async fn call(&self, method: &str, fields: &[&[u8]]) -> Result<(), String> {
         let exchange = tokio::time::timeout(
             berth_daemon::CALL_TIMEOUT,
-            self.exchange(method, fields.concat()),
+            exchange(&self.stage.network, self.tls.clone(), method, fields.concat(), &mut |_| {
+                Ok(())
+            }),
         )
         .await;
         let answer = exchange.unwrap_or_else(|elapsed| Err(elapsed.into()));
@@ -149,28 +156,58 @@ impl Store {
             (_, said) => Err(format!("{method}: {said}")),
         }
     }
+}
 
-    /// Returns the trailers.
-    async fn exchange(
-        &self,
-        method: &str,
-        message: Vec<u8>,
-    ) -> Result<hyper::HeaderMap, Box<dyn Error + Send + Sync>> {
-        let stream = ports::connect(&self.stage.network, ADDRESS).await?;
-        stream.set_nodelay(true)?;
-        let connector = tokio_rustls::TlsConnector::from(self.tls.clone());
-        let (client, connection) =
-            h2::client::handshake(connector.connect(ADDRESS.ip().into(), stream).await?).await?;
-        let _driver = AbortOnDropHandle::new(tokio::spawn(connection));
-        let request = hyper::Request::post(format!("https://{ADDRESS}/etcdserverpb.{method}"));
-        let request = request.header("content-type", "application/grpc").header("te", "trailers");
-        let (response, mut body) = client.ready().await?.send_request(request.body(())?, false)?;
-        let length = u32::try_from(message.len())?.to_be_bytes();
-        body.send_data([&[0][..], &length, &message].concat().into(), true)?;
-        let (head, mut body) = response.await?.into_parts();
-        while body.data().await.transpose()?.is_some() {}
-        Ok(body.trailers().await?.unwrap_or(head.headers))
+/// Writes the whole store whose authority is `pki`, as `etcdctl snapshot save` does.
+pub async fn snapshot(
+    pki: &Pki,
+    file: &mut (impl Write + Send),
+) -> Result<(), Box<dyn Error + Send + Sync>> {
+    let (tls, mut pending) = (tls(pki).map_err(|error| error.to_string())?, Vec::new());
+    let mut take = |bytes: &[u8]| {
+        pending.extend(bytes);
+        while let Some((&[_, a, b, c, d], rest)) = pending.split_first_chunk()
+            && let Some(message) = rest.get(..u32::from_be_bytes([a, b, c, d]) as usize)
+        {
+            file.write_all(find_field(3, message).ok_or(io::ErrorKind::InvalidData)?)?;
+            pending.drain(..5 + message.len());
+        }
+        Ok(())
+    };
+    let trailers =
+        exchange(&Namespace::current()?, tls.into(), "Maintenance/Snapshot", Vec::new(), &mut take)
+            .await?;
+    match trailers.get("grpc-status").is_some_and(|status| status == "0") {
+        true => Ok(()),
+        false => Err(format!("etcd answers {:?}", trailers.get("grpc-message")).into()),
     }
+}
+
+/// Hands the answer to `take` as it comes, and returns the trailers.
+async fn exchange(
+    network: &Namespace,
+    tls: Arc<ClientConfig>,
+    method: &str,
+    message: Vec<u8>,
+    take: &mut (dyn FnMut(&[u8]) -> io::Result<()> + Send),
+) -> Result<hyper::HeaderMap, Box<dyn Error + Send + Sync>> {
+    let stream = ports::connect(network, ADDRESS).await?;
+    stream.set_nodelay(true)?;
+    let connector = tokio_rustls::TlsConnector::from(tls);
+    let (client, connection) =
+        h2::client::handshake(connector.connect(ADDRESS.ip().into(), stream).await?).await?;
+    let _driver = AbortOnDropHandle::new(tokio::spawn(connection));
+    let request = hyper::Request::post(format!("https://{ADDRESS}/etcdserverpb.{method}"));
+    let request = request.header("content-type", "application/grpc").header("te", "trailers");
+    let (response, mut body) = client.ready().await?.send_request(request.body(())?, false)?;
+    let length = u32::try_from(message.len())?.to_be_bytes();
+    body.send_data([&[0][..], &length, &message].concat().into(), true)?;
+    let (head, mut body) = response.await?.into_parts();
+    while let Some(bytes) = body.data().await.transpose()? {
+        take(&bytes)?;
+        body.flow_control().release_capacity(bytes.len())?;
+    }
+    Ok(body.trailers().await?.unwrap_or(head.headers))
 }
 
 fn tls(pki: &Pki) -> Result<ClientConfig, Box<dyn Error>> {
@@ -193,6 +230,23 @@ fn tls(pki: &Pki) -> Result<ClientConfig, Box<dyn Error>> {
 fn field(number: u8, value: impl AsRef<[u8]>) -> Vec<u8> {
     let length = u8::try_from(value.as_ref().len()).ok().filter(|&length| length < 0x80);
     [&[number << 3 | 2, length.expect("a tenant's name is short")], value.as_ref()].concat()
+}
+
+/// The bytes of the field `number`, in a message whose other fields are bytes or integers.
+fn find_field(number: usize, mut message: &[u8]) -> Option<&[u8]> {
+    let integer = |bytes: &mut &[u8]| {
+        let (digits, rest) = bytes.split_at(bytes.iter().position(|byte| byte & 0x80 == 0)? + 1);
+        *bytes = rest;
+        Some(digits.iter().rev().fold(0, |sum: usize, byte| sum << 7 | usize::from(byte & 0x7f)))
+    };
+    loop {
+        let (tag, value) = (integer(&mut message)?, integer(&mut message)?);
+        let (bytes, rest) = message.split_at_checked(if tag & 7 == 2 { value } else { 0 })?;
+        if tag >> 3 == number {
+            return Some(bytes);
+        }
+        message = rest;
+    }
 }
 
 /// All of a tenant's keys, as the field `number` and the next. `0` is the character after `/`.

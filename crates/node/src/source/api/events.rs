@@ -122,7 +122,14 @@ impl Sender {
             }
         }
         let event = self.describe(&occurrence, time);
-        let created = self.calls.make(events.create(&PostParams::default(), &event)).await?;
+        let create = async || self.calls.make(events.create(&PostParams::default(), &event)).await;
+        let created = match create().await {
+            // A connection that has just broken. The name is the same, so it cannot be made twice.
+            Err(kube::Error::Service(error)) if !error.is::<tokio::time::error::Elapsed>() => {
+                create().await?
+            }
+            created => created?,
+        };
         let mut sent = self.sent();
         if sent.len() >= REMEMBERED {
             sent.clear();

@@ -30,12 +30,13 @@ impl Fitness {
             .node
             .ailments
             .first()
-            .filter(|(subject, _)| *subject == Subject::Host || tenant.name.is_system());
+            .filter(|(subject, _)| *subject != Subject::Network || tenant.name.is_system());
         let Some((subject, fault)) = ailment.or_else(network) else {
             return Self::Fit;
         };
         let works = |pod: &Observed| {
             let is_spared = match subject {
+                Subject::Shutdown => false,
                 Subject::Host => pod.containers.values().any(|each| each.running().is_some()),
                 // An address that is now another's is of no use, and an eviction ends that.
                 Subject::Network if fault.code == Code::AddressRangeCollides => false,

@@ -198,7 +198,14 @@ impl Registration<'_> {
         let patch = Patch::Merge(json!({"metadata": {"labels": missing}}));
         let params = PatchParams::default();
         let patched = self.source.calls.make(self.nodes.patch(self.name(), &params, &patch)).await;
-        patched.map(drop).map_err(|error| fault("label the node", &error))
+        match patched {
+            // By a rule of the administrator's, which is no reason to stay unready.
+            Err(kube::Error::Api(refusal)) if refusal.code == 422 => {
+                tracing::warn!("the Node keeps its labels: {}", refusal.message);
+                Ok(())
+            }
+            patched => patched.map(drop).map_err(|error| fault("label the node", &error)),
+        }
     }
 
     async fn create(&self) -> Result<(), Fault> {
