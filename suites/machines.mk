@@ -6,6 +6,7 @@ KUBEADM_HOME := $(BERTH_TEST_CACHE)/kubeadm
 
 test-machines: export PATH := $(PATH):$(KUBEADM_HOME)/bin
 test-machines: test-tools kubeadm ## Kill servers, restore snapshots, let certificates expire, and join kubeadm
+	$(AS_ROOT) scripts/install-test-tools faketime
 	$(TEST) --test e2e -- --ignored machines:: --test-threads=1
 
 kubeadm:

@@ -7,7 +7,9 @@ use berth_fault::{Code, Fault, OrFault};
 use berth_network::{FloatingAddress, Namespace, Vpc};
 use berth_runtime::Cgroup;
 use berth_state::host_tag;
+use futures::future::try_join_all;
 
+use super::etcd::{Etcd, Member};
 use super::mounts::unmount_all;
 use super::spec::Spec;
 use super::{Machine, ask, checks};
@@ -146,7 +148,11 @@ impl Machine {
         let leave = || async {
             let (etcd, members) = self.reach_etcd(&self.servers(spec)).await?;
             match members.iter().find(|member| member.is_at(spec.own.address)) {
-                Some(own) => etcd.remove(own).await,
+                Some(own) if own.is_learner => etcd.remove(own).await,
+                Some(own) => {
+                    self.check_majority_without(own, &members).await?;
+                    etcd.remove(own).await
+                }
                 None => Ok(()),
             }
         };
@@ -160,6 +166,22 @@ impl Machine {
             tokio::time::sleep(Duration::from_millis(500)).await;
         }
         Ok(())
+    }
+
+    /// etcd checks this too, but takes a member that has just lost power for a living one.
+    async fn check_majority_without(&self, own: &Member, members: &[Member]) -> Result<(), Fault> {
+        let voters = members.iter().filter(|member| member.id != own.id && !member.is_learner);
+        let (pki, voters) = (self.pki(), Vec::from_iter(voters.filter_map(Member::address)));
+        let running =
+            try_join_all(voters.iter().map(|&voter| Etcd::runs(&pki, voter.into()))).await?;
+        let down: Vec<_> = voters.iter().zip(running).filter(|(_, runs)| !runs).collect();
+        if down.len() * 2 < voters.len() {
+            return Ok(());
+        }
+        let fault = Fault::new(Code::EtcdUnavailable, "the other servers would have no majority");
+        Err(down
+            .into_iter()
+            .fold(fault, |fault, (voter, _)| fault.evidence(format!("{voter} is down"))))
     }
 
     async fn delete_own_node(&self, spec: &Spec, progress: &dyn Fn(Progress)) {

@@ -1,9 +1,10 @@
 //! Certificates that last a minute and a half, and a cluster that outlasts them.
 
-use berth_rig::{eventually, sealed, sh};
+use berth_rig::{eventually, require, sealed, sh};
 
 use super::refusals::refused;
 use super::{Machine, assert_undisturbed, serve, switch};
+use crate::download::failure;
 
 impl Machine {
     fn has_expired(&self, certificate: &str) -> bool {
@@ -38,6 +39,22 @@ fn certificates_renew_themselves_and_an_expired_node_joins_again() {
             [("s1", 1), ("w1", 11), ("w2", 12)].map(|(name, number)| Machine::new(name, number));
         server.run("init --certificate-lifetime 90s");
         let invitation = server.run("token");
+        let with_clock = |time: &str, line: &str| {
+            require("faketime", "faketime");
+            let mut berth = worker.command("faketime");
+            failure(
+                berth
+                    .args(["-f", time, env!("CARGO_BIN_EXE_berth")])
+                    .args(line.split_whitespace())
+                    .env("FAKETIME_DONT_FAKE_MONOTONIC", "1"),
+            )
+        };
+        for (said, words) in [
+            (with_clock("-2h", invitation.trim_start_matches("berth ")), "s behind the server's"),
+            (with_clock("@2020-01-01 00:00:00", "init"), "clock says 2020-01-01"),
+        ] {
+            assert!(said.contains(words) && said.contains("timedatectl"), "{said}");
+        }
         sleeper.run(&invitation);
         worker.run(&invitation);
         let pods = ["s1", "w1", "w2"].map(|node| serve(&server.kube(), node));
