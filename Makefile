@@ -36,6 +36,7 @@ bench: build ## Time berth and the stock node in turn
 	$(AS_ROOT) bench/run $(TARGET)/release/berth
 	$(AS_ROOT) env BERTH_CACHE_DIR=$(BERTH_TEST_CACHE) bench/cluster $(TARGET)/release/berth
 	$(AS_ROOT) env BERTH_CACHE_DIR=$(BERTH_TEST_CACHE) bench/tenants $(TARGET)/release/berth
+	$(AS_ROOT) env BERTH_CACHE_DIR=$(BERTH_TEST_CACHE) bench/simulated $(TARGET)/release/berth
 	bench/doctor $(TARGET)/release/berth
 	$(AS_ROOT) env BERTH_CACHE_DIR=$(BERTH_TEST_CACHE) bench/faults $(TARGET)/release/berth
 

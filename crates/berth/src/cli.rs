@@ -128,7 +128,8 @@ impl Cli {
 impl Command {
     fn needs_root(&self) -> bool {
         match self {
-            Self::Run(_) | Self::Image(_) | Self::Machine(_) | Self::Node(_) | Self::Daemon => true,
+            Self::Run(_) | Self::Image(_) | Self::Machine(_) | Self::Daemon => true,
+            Self::Node(args) => args.elsewhere.provider.is_none(),
             Self::Apply(apply::Args { place, .. })
             | Self::Delete(apply::DeleteArgs { objects: apply::Args { place, .. }, .. })
             | Self::Check(check::Args { place, .. })

@@ -337,6 +337,12 @@ NodeShuttingDown,
     ProviderLacksPodFeature,
     /// The provider cannot plug this kind of network port.
     ProviderNetworkUnsupported,
+    /// A virtual node's cloud refuses its credentials.
+    ProviderLoginFailed,
+    /// A virtual node's cloud cannot be reached, keeps failing, or lacks the service.
+    ProviderUnavailable,
+    /// A virtual node's cloud refused a pod, failed to run it, or lost it.
+    ProviderPodFailed,
 
     // Tenants
     /// The node refuses something that a tenant asked for.

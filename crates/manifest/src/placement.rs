@@ -3,11 +3,19 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{
-    ContainerPort, NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, PodSpec, Taint,
+    ContainerPort, Node, NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, PodSpec, Taint,
     Toleration,
 };
 
 type Labels = BTreeMap<String, String>;
+
+/// The label of a virtual node that names its provider.
+pub const PROVIDER_LABEL: &str = "berth/provider";
+
+/// Whether the node's pods run elsewhere, so that it has no part in the pod network or in tenants.
+pub fn is_virtual(node: &Node) -> bool {
+    node.metadata.labels.as_ref().is_some_and(|labels| labels.contains_key(PROVIDER_LABEL))
+}
 
 /// The nodes that the pod's affinity insists on.
 pub fn required_nodes(spec: &PodSpec) -> Option<&NodeSelector> {

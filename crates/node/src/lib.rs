@@ -7,6 +7,7 @@ mod admission;
 mod ailments;
 mod container;
 mod counters;
+pub mod elsewhere;
 mod eviction;
 mod host;
 mod key;

@@ -13,22 +13,22 @@ use crate::tenant::Tenant;
 
 /// An amount of each, in the unit of [`resources::amount`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Share([i64; 4]);
+pub struct Share(pub [i64; 4]);
 
 impl Share {
     const RESOURCES: [&str; 4] = ["cpu", "memory", "ephemeral-storage", "pods"];
 
-    pub fn of(pod: &Desired) -> Self {
+    pub(crate) fn of(pod: &Desired) -> Self {
         let request = |name| if name == "pods" { 1 } else { resources::pod_request(pod, name) };
         Self(Self::RESOURCES.map(request))
     }
 
-    pub fn whole(capacity: Capacity) -> Self {
+    pub(crate) fn whole(capacity: Capacity) -> Self {
         Self(Self::RESOURCES.map(|name| capacity.of(name).unwrap_or(0)))
     }
 
     /// All that `tenant` may request, with what it has: what the others have left, up to its quota.
-    pub fn open_to(tenant: &Tenant) -> Self {
+    pub(crate) fn open_to(tenant: &Tenant) -> Self {
         let Self(mut room) = Self::whole(tenant.node.capacity.allocatable());
         for Self(taken) in tenant.node.pods.shares_of_others(&tenant.name) {
             room.iter_mut().zip(taken).for_each(|(left, taken)| *left = (*left - taken).max(0));

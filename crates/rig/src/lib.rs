@@ -64,7 +64,7 @@ pub fn require(program: &str, package: &str) -> Command {
 }
 
 /// A file in the tests' cache, failing the test with the `script` that makes it if it is missing.
-fn cached(name: &str, script: &str) -> PathBuf {
+pub fn cached(name: &str, script: &str) -> PathBuf {
     let cache = std::env::var_os("BERTH_TEST_CACHE").unwrap_or("/var/cache/berth-test".into());
     let file = PathBuf::from(cache).join(name);
     assert!(file.exists(), "this test needs {}: run `sudo scripts/{script}`", file.display());

@@ -16,4 +16,5 @@ pub mod node;
 pub mod probe;
 pub mod run;
 pub mod tenant;
+pub mod virtual_node;
 pub mod vm;

@@ -1,6 +1,6 @@
 //! `berth node`.
 
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -13,8 +13,10 @@ use berth_node::{
     CniSettings, Delegation, DnsSettings, DomainName, EvictionPolicy, Node, NodeFolder, Settings,
     Thresholds,
 };
+use clap::builder::ArgPredicate;
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::virtual_node;
 use crate::{Context, remote};
 
 #[derive(clap::Args)]
@@ -78,7 +80,11 @@ pub struct Args {
     #[arg(long, value_name = "DURATION", default_value = "5m")]
     eviction_pressure_transition_period: jiff::SignedDuration,
     /// The kubelet API's port
-    #[arg(long, default_value_t = 10250)]
+    #[arg(
+        long,
+        default_value_t = 10250,
+        default_value_if("provider", ArgPredicate::IsPresent, "0")
+    )]
     port: u16,
     /// The kubelet API's certificate [default: one that the node signs itself]
     #[arg(long, value_name = "FILE", requires = "tls_private_key_file")]
@@ -107,6 +113,8 @@ pub struct Args {
     pull_netns: Option<PathBuf>,
     #[arg(long, hide = true, default_value = "/")]
     resolver_root: PathBuf,
+    #[command(flatten)]
+    pub elsewhere: virtual_node::Args,
 }
 
 pub async fn run(args: Args, context: &Context) -> anyhow::Result<()> {
@@ -116,6 +124,19 @@ pub async fn run(args: Args, context: &Context) -> anyhow::Result<()> {
         Some(address) => address,
         None => own_address(&config).await?,
     };
+    if args.elsewhere.provider.is_some() {
+        let common = virtual_node::Common {
+            name: args.node_name,
+            kubelet: SocketAddrV4::new(address, args.port),
+            certificate: args.tls_cert_file.zip(args.tls_private_key_file),
+            labels: args.node_labels,
+            taints: args.register_with_taints,
+            max_pods: args.max_pods,
+            pod_range: args.pod_cidr,
+            cluster_ranges: args.cluster_cidr,
+        };
+        return virtual_node::run(args.elsewhere, common, config, context).await;
+    }
     let folder = NodeFolder::new(args.node_dir.unwrap_or_else(|| context.state_dir().join("node")));
     let static_pods = args.pod_manifest_path.unwrap_or_else(|| folder.path().join("manifests"));
     let name = args.node_name.or_else(|| api::certified_name(&config));

@@ -34,4 +34,5 @@ mod storage;
 mod streams;
 mod tenants;
 mod three_nodes;
+mod virtual_nodes;
 mod vms;

@@ -59,7 +59,7 @@ pub fn examine(input: impl Read) -> io::Result<Vec<Finding>> {
 }
 
 /// The best finding in a text that is too short to be worth threads.
-pub(crate) fn recognise(text: &str) -> Option<Finding> {
+pub fn recognise(text: &str) -> Option<Finding> {
     let mut scan = Scan::new();
     read(text.as_bytes(), |batch| scan.add(&batch.sift())).ok()?;
     Report::new(verdict::findings(&scan)).findings().first().cloned()

@@ -1,19 +1,46 @@
 //! The downward API: what a pod may learn of itself, in a variable or a file.
 
 use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
 
 use berth_fault::{Code, Fault};
 use k8s_openapi::api::core::v1::ResourceFieldSelector;
 
-use crate::pod::PodContext;
+use crate::key::PodKey;
+use crate::pod::{Desired, PodContext};
 use crate::resources;
+use crate::share::Share;
+
+/// A pod and its place, whether that is this machine or a virtual node.
+pub struct Facts<'a> {
+    pub key: &'a PodKey,
+    pub desired: &'a Desired,
+    pub node: &'a str,
+    pub host_ip: Ipv4Addr,
+    pub pod_ip: Ipv4Addr,
+    pub allocatable: Share,
+}
+
+impl<'a> Facts<'a> {
+    pub fn of(pod: &'a PodContext) -> Self {
+        let node = pod.node();
+        Self {
+            key: &pod.key,
+            desired: &pod.desired,
+            node: &node.name,
+            host_ip: node.address,
+            pod_ip: pod.ip(),
+            allocatable: Share::whole(node.capacity.allocatable()),
+        }
+    }
+}
 
 fn unknown(what: &str) -> Fault {
     Fault::new(Code::UnsupportedPodField, format!("the downward API has no {what}"))
         .fix("correct the fieldRef or resourceFieldRef")
 }
 
-pub fn field(pod: &PodContext, path: &str) -> Result<String, Fault> {
+pub fn field(pod: &Facts, path: &str) -> Result<String, Fault> {
     let (metadata, spec) = (&pod.desired.pod.metadata, pod.desired.spec());
     let (path, key) = path
         .strip_suffix("']")
@@ -32,10 +59,10 @@ pub fn field(pod: &PodContext, path: &str) -> Result<String, Fault> {
         "metadata.uid" => pod.key.uid.clone(),
         "metadata.labels" => map(&metadata.labels),
         "metadata.annotations" => map(&metadata.annotations),
-        "spec.nodeName" => pod.node().name.clone(),
+        "spec.nodeName" => pod.node.into(),
         "spec.serviceAccountName" => spec.service_account_name.clone().unwrap_or_default(),
-        "status.hostIP" | "status.hostIPs" => pod.node().address.to_string(),
-        "status.podIP" | "status.podIPs" => pod.ip().to_string(),
+        "status.hostIP" | "status.hostIPs" => pod.host_ip.to_string(),
+        "status.podIP" | "status.podIPs" => pod.pod_ip.to_string(),
         _ => return Err(unknown(&format!("field {path:?}"))),
     })
 }
@@ -53,19 +80,21 @@ fn quote(text: &str) -> String {
 
 /// `container` is the one that asks, if any. An unset limit reads as all that the node has.
 pub fn resource(
-    pod: &PodContext,
+    pod: &Facts,
     selector: &ResourceFieldSelector,
     container: &str,
 ) -> Result<String, Fault> {
     let name =
         selector.container_name.as_deref().filter(|name| !name.is_empty()).unwrap_or(container);
     let member = pod.desired.member(name).ok_or_else(|| unknown(&format!("container {name:?}")))?;
-    let (requirements, node) = (member.spec.resources.as_ref(), pod.node().capacity.allocatable());
+    let requirements = member.spec.resources.as_ref();
     let (amount, resource) = match selector.resource.split_once('.') {
         Some(("requests", resource)) => (resources::request(requirements, resource), resource),
         Some(("limits", resource)) => {
             let of_pod = resources::limit(pod.desired.spec().resources.as_ref(), resource);
-            (resources::limit(requirements, resource).or(of_pod).or(node.of(resource)), resource)
+            let of_node = pod.allocatable.amounts().find(|&(name, _)| name == resource);
+            let limit = resources::limit(requirements, resource).or(of_pod);
+            (limit.or(of_node.map(|(_, amount)| amount)), resource)
         }
         _ => return Err(unknown(&format!("resource {:?}", selector.resource))),
     };

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use berth_fault::{Code, Fault};
 use k8s_openapi::api::core::v1::{EnvVarSource, Service};
 
-use super::downward;
-use crate::pod::{Member, PodContext};
+use super::downward::{self, Facts};
+use crate::pod::{Inputs, Member, PodContext};
 use crate::source::DataKind;
 use crate::view::Name;
 
@@ -17,10 +17,14 @@ const LONGEST_VALUE: usize = 128 << 10;
 const MOST_BYTES: usize = 6 << 20;
 
 /// The variables that the pod gives a container. The image's own cannot be referred to.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Environment(pub BTreeMap<String, String>);
 
 impl Environment {
+    pub fn of_services<'a>(services: impl Iterator<Item = &'a Service>) -> Self {
+        Self(services.filter_map(service_links).flatten().collect())
+    }
+
     /// Replaces each `$(NAME)` that is defined, and `$$` with `$`. All else stays as it is.
     pub fn expand(&self, text: &str) -> String {
         let (mut expanded, mut rest) = (String::new(), text);
@@ -54,18 +58,24 @@ impl Environment {
     }
 }
 
-/// Later sources override earlier ones: Services, then `envFrom`, then `env`.
 pub async fn resolve(pod: &PodContext, member: &Member) -> Result<Environment, Fault> {
-    let mut environment = Environment::default();
     let services = &pod.tenant.source.view().services;
     let api = services.get(&Name::new("default", "kubernetes"));
     let neighbours = match pod.desired.spec().enable_service_links {
         Some(false) => Vec::new(),
         _ => services.in_namespace(&pod.key.namespace),
     };
-    for service in api.iter().chain(&neighbours) {
-        environment.0.extend(service_links(service).unwrap_or_default());
-    }
+    let links = Environment::of_services(api.iter().chain(&neighbours).map(|service| &**service));
+    complete(links, &Facts::of(pod), &pod.inputs, member).await
+}
+
+/// Later sources override earlier ones: what `environment` has, then `envFrom`, then `env`.
+pub async fn complete(
+    mut environment: Environment,
+    pod: &Facts<'_>,
+    inputs: &Inputs,
+    member: &Member,
+) -> Result<Environment, Fault> {
     let mut bytes = 0;
     let mut set = |environment: &mut Environment, name: String, value: String| {
         bytes += name.len() + value.len();
@@ -83,14 +93,14 @@ pub async fn resolve(pod: &PodContext, member: &Member) -> Result<Environment, F
         };
         let prefix = source.prefix.as_deref().unwrap_or_default();
         for (key, value) in
-            pod.inputs.get(kind, name, optional).await?.iter().flat_map(|data| &data.values)
+            inputs.get(kind, name, optional).await?.iter().flat_map(|data| &data.values)
         {
             set(&mut environment, format!("{prefix}{key}"), String::from_utf8_lossy(value).into())?;
         }
     }
     for variable in member.spec.env.iter().flatten() {
         let value = match &variable.value_from {
-            Some(source) => value_from(pod, member, source).await?,
+            Some(source) => value_from(pod, inputs, member, source).await?,
             None => Some(environment.expand(variable.value.as_deref().unwrap_or_default())),
         };
         if let Some(value) = value {
@@ -102,7 +112,8 @@ pub async fn resolve(pod: &PodContext, member: &Member) -> Result<Environment, F
 
 /// `None` for an optional value that is missing.
 async fn value_from(
-    pod: &PodContext,
+    pod: &Facts<'_>,
+    inputs: &Inputs,
     member: &Member,
     source: &EnvVarSource,
 ) -> Result<Option<String>, Fault> {
@@ -121,9 +132,9 @@ async fn value_from(
         }
         _ => return Ok(None),
     };
-    let Some(data) = pod.inputs.get(kind, name, optional).await? else { return Ok(None) };
+    let Some(data) = inputs.get(kind, name, optional).await? else { return Ok(None) };
     match data.values.get(key) {
-        None if optional != Some(true) => Err(pod.inputs.missing_key(kind, name, key, &data)),
+        None if optional != Some(true) => Err(inputs.missing_key(kind, name, key, &data)),
         value => Ok(value.map(|value| String::from_utf8_lossy(value).into_owned())),
     }
 }

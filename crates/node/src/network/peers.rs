@@ -78,7 +78,8 @@ fn cluster(tenant: &Tenant) -> Option<Cluster> {
         return Some(Cluster { service_ranges, ..Cluster::default() });
     }
     let nodes = (view.nodes.listing() == Listing::Complete).then(|| view.nodes.all())?;
-    let peers = nodes.iter().map(|node| peer(node)).filter(|peer| peer.name != tenant.node.name);
+    let real = nodes.iter().filter(|node| !berth_manifest::placement::is_virtual(node));
+    let peers = real.map(|node| peer(node)).filter(|peer| peer.name != tenant.node.name);
     Some(Cluster {
         peers: peers.collect(),
         pod_ranges: tenant.network.site.iter().flat_map(|site| site.pod_ranges.clone()).collect(),

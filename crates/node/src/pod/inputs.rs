@@ -1,6 +1,7 @@
 //! The ConfigMaps and Secrets that a pod reads, followed for as long as it may need them.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
 use berth_fault::{Code, Fault};
@@ -22,6 +23,21 @@ impl Inputs {
         for (kind, name) in references(pod) {
             self.followed.entry(self.key(kind, name)).or_insert_with_key(|key| source.follow(key));
         }
+    }
+
+    /// Reads whatever `pod` names once, with `read`.
+    pub async fn read_once<F>(pod: &Desired, read: impl Fn(DataKey) -> F) -> Self
+    where
+        F: Future<Output = Lookup>,
+    {
+        let mut inputs = Self { namespace: pod.namespace().into(), ..Self::default() };
+        for (kind, name) in references(pod) {
+            if let Entry::Vacant(entry) = inputs.followed.entry(inputs.key(kind, name)) {
+                let lookup = read(entry.key().clone()).await;
+                entry.insert(watch::channel(lookup).1);
+            }
+        }
+        inputs
     }
 
     pub fn are_needed_by(pod: &Desired) -> bool {

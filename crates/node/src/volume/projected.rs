@@ -12,7 +12,7 @@ use k8s_openapi::api::core::v1::{
 
 use super::atomic::{File, Files};
 use super::ownership;
-use crate::container::downward;
+use crate::container::downward::{self, Facts};
 use crate::pod::PodContext;
 use crate::source::{DataKind, Token};
 
@@ -148,8 +148,8 @@ impl Projection<'_> {
     fn downward(&mut self, items: Option<&[DownwardAPIVolumeFile]>) -> Result<(), Fault> {
         for item in items.unwrap_or_default() {
             let text = match (&item.field_ref, &item.resource_field_ref) {
-                (Some(field), _) => downward::field(self.pod, &field.field_path)?,
-                (_, Some(field)) => downward::resource(self.pod, field, "")?,
+                (Some(field), _) => downward::field(&Facts::of(self.pod), &field.field_path)?,
+                (_, Some(field)) => downward::resource(&Facts::of(self.pod), field, "")?,
                 _ => continue,
             };
             self.add(&item.path, text.into_bytes(), item.mode)?;

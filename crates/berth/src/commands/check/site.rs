@@ -71,7 +71,9 @@ impl<'a> Site<'a> {
             let machine = Machine { name: "localhost".into(), address: Some(host), port: None };
             return Ok((vec![machine], Vec::new()));
         };
-        let all = Api::<Node>::all(client.clone()).list(&<_>::default()).await?;
+        let real = format!("!{}", berth_manifest::placement::PROVIDER_LABEL);
+        let real = kube::api::ListParams::default().labels(&real);
+        let all = Api::<Node>::all(client.clone()).list(&real).await?;
         let (ready, others): (Vec<_>, Vec<_>) = all.into_iter().partition(summary::is_node_ready);
         Ok((ready.iter().map(machine).collect(), others.iter().map(Node::name_any).collect()))
     }

@@ -202,6 +202,9 @@ impl Host {
 
 impl Member {
     fn of(node: &Node) -> Option<(String, Self)> {
+        if berth_manifest::placement::is_virtual(node) {
+            return None;
+        }
         let guests = node.annotations().get(GUESTS_ANNOTATION).into_iter();
         let reservations = node.labels().keys().filter_map(|key| key.strip_prefix(RESERVED_PREFIX));
         let member = Self {

@@ -33,7 +33,10 @@ use tokio::sync::watch;
 
 use self::calls::{Calls, status_code};
 use self::events::Events;
+pub use self::fitness::condition;
 pub(crate) use self::guest::serve_guest;
+pub use self::pods::status_patch;
+pub use self::registration::{KUBELET_VERSION, LEASE_RENEWAL, lease};
 pub use self::standby::Standby;
 use self::statics::Statics;
 use super::{DataKey, Event, Lookup, Source, Token};

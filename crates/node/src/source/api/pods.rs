@@ -106,7 +106,7 @@ impl ApiSource {
 }
 
 /// A strategic merge patch that sets all that the node owns, and keeps what others have written.
-fn status_patch(status: &PodStatus) -> Value {
+pub fn status_patch(status: &PodStatus) -> Value {
     let mut patch = json!(status);
     // A merge leaves what it does not name, so what has gone must be named as null.
     for condition in patch["conditions"].as_array_mut().into_iter().flatten() {

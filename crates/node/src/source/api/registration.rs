@@ -30,10 +30,10 @@ use crate::tenant::Tenant;
 use crate::view::REACH_ANNOTATION;
 
 /// The Kubernetes release whose kubelet berth matches.
-const KUBELET_VERSION: &str = "v1.34.3+berth";
+pub const KUBELET_VERSION: &str = "v1.34.3+berth";
 
 /// The kubelet's periods.
-const LEASE_RENEWAL: Duration = Duration::from_secs(10);
+pub const LEASE_RENEWAL: Duration = Duration::from_secs(10);
 const LEASE_SECONDS: u32 = 40;
 const STATUS_REPORT: Duration = Duration::from_secs(300);
 
@@ -149,6 +149,16 @@ fn unshared_resources(node: &Node) -> BTreeMap<&String, Option<&Quantity>> {
         .map(|name| (name, capacity.and_then(|all| all.get(name))))
         .filter(|&(name, amount)| allocatable.and_then(|all| all.get(name)) != amount)
         .collect()
+}
+
+/// The Lease of the Node of that name and uid, renewed now.
+pub fn lease(name: &str, uid: &str) -> Value {
+    json!({
+        "apiVersion": "coordination.k8s.io/v1",
+        "kind": "Lease",
+        "metadata": {"name": name, "ownerReferences": [{"apiVersion": "v1", "kind": "Node", "name": name, "uid": uid}]},
+        "spec": {"holderIdentity": name, "leaseDurationSeconds": LEASE_SECONDS, "renewTime": MicroTime(Timestamp::now())},
+    })
 }
 
 struct Registration<'a> {
@@ -381,12 +391,7 @@ impl Registration<'_> {
         let params = PatchParams::apply("berth").force();
         let mut out_of_touch = false;
         while let Ok(uid) = uids.wait_for(Option::is_some).await.map(|uid| uid.clone()) {
-            let lease = Patch::Apply(json!({
-                "apiVersion": "coordination.k8s.io/v1",
-                "kind": "Lease",
-                "metadata": {"name": self.name(), "ownerReferences": [{"apiVersion": "v1", "kind": "Node", "name": self.name(), "uid": uid}]},
-                "spec": {"holderIdentity": self.name(), "leaseDurationSeconds": LEASE_SECONDS, "renewTime": MicroTime(Timestamp::now())},
-            }));
+            let lease = Patch::Apply(lease(self.name(), uid.as_deref().unwrap_or_default()));
             let renewal = leases.patch(self.name(), &params, &lease);
             let renewed = tokio::time::timeout(CALL_TIMEOUT, renewal).await;
             let answered = matches!(renewed, Ok(Ok(_) | Err(kube::Error::Api(_))));
