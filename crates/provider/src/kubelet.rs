@@ -13,6 +13,7 @@ use hyper_util::service::TowerToHyperService;
 use rustls::ServerConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use serde_json::json;
 use tokio::net::TcpListener;
 
 pub struct Kubelet {
@@ -44,10 +45,7 @@ impl Kubelet {
 
     /// Never returns.
     pub async fn serve(self, provider: &'static str) {
-        // The API server shows the words of a 400 to its user as they stand.
-        let refuse =
-            move |uri: Uri| async move { (StatusCode::BAD_REQUEST, refusal(provider, &uri)) };
-        let routes = Router::new().fallback(refuse);
+        let routes = Router::new().fallback(move |uri: Uri| async move { refusal(provider, &uri) });
         berth_daemon::accept_tls(self.listener, Arc::new(self.tls).into(), move |stream, _| {
             let service = TowerToHyperService::new(routes.clone());
             berth_daemon::serve_http1(stream, service, std::future::pending())
@@ -56,7 +54,7 @@ impl Kubelet {
     }
 }
 
-fn refusal(provider: &str, uri: &Uri) -> String {
+fn refusal(provider: &str, uri: &Uri) -> (StatusCode, String) {
     let feature = match uri.path().split('/').nth(1) {
         Some("containerLogs") => "logs",
         Some("exec" | "run") => "exec",
@@ -66,7 +64,14 @@ fn refusal(provider: &str, uri: &Uri) -> String {
         _ => "the kubelet API",
     };
     let summary = format!("the {provider} provider does not support {feature}");
-    Fault::new(Code::ProviderLacksPodFeature, summary).fix("run the pod on a real node").to_string()
+    let fault =
+        Fault::new(Code::ProviderLacksPodFeature, summary).fix("run the pod on a real node");
+    // The API server passes on the text of a refused log, and the Status of a refused stream.
+    let status = json!({"apiVersion": "v1", "kind": "Status", "status": "Failure", "code": 400, "message": fault.to_string()});
+    (
+        StatusCode::BAD_REQUEST,
+        if feature == "logs" { fault.to_string() } else { status.to_string() },
+    )
 }
 
 fn tls(

@@ -5,6 +5,7 @@
 //! Nothing is stored: a restart learns everything from the API server and the provider.
 
 mod bound;
+mod events;
 mod fleet;
 mod kubelet;
 mod nodes;

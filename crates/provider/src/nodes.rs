@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_daemon::{Mirror, Name, Warnings, fault, patiently};
+use berth_daemon::{Mirror, Name, fault, patiently};
 use berth_fault::{Code, Fault};
 use berth_manifest::placement::PROVIDER_LABEL;
 use berth_node::elsewhere::{self, KUBELET_VERSION, LEASE_RENEWAL, amount, condition};
@@ -18,7 +18,7 @@ use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
-use crate::{Fleet, Provider, Share, TAINT};
+use crate::{Fleet, Provider, Share, TAINT, events};
 
 /// Apart from the pods' calls, so that no burst of pods can make a node seem dead.
 const NODES_AT_ONCE: usize = 32;
@@ -95,13 +95,11 @@ pub async fn maintain<P: Provider>(
 ) -> Infallible {
     let (mut tasks, mut inboxes) = (JoinSet::new(), BTreeMap::new());
     let turns = Arc::new(Semaphore::new(NODES_AT_ONCE));
-    let mut warnings = Warnings::new(fleet.client.clone(), "berth");
     for name in fleet.nodes.keys() {
         let key = Name::new("", name);
         let (inbox, shown) = watch::channel(known.objects().get(&key).cloned());
-        let keeper = Keeper { fleet: fleet.clone(), name: name.clone(), reported: None };
+        let keeper = Keeper { fleet: fleet.clone(), name: name.clone(), reported: None, warned: 0 };
         tasks.spawn(keeper.keep(turns.clone(), shown, trouble.clone()));
-        warnings.set(&key, &reference(name), fleet.warnings.clone());
         inboxes.insert(key, inbox);
     }
     loop {
@@ -124,6 +122,8 @@ struct Keeper<P> {
     name: String,
     /// The uid of the Node to which this process has given its labels and its address.
     reported: Option<String>,
+    /// How many of the fleet's warnings have their event.
+    warned: usize,
 }
 
 impl<P: Provider> Keeper<P> {
@@ -145,7 +145,12 @@ impl<P: Provider> Keeper<P> {
                     self.renew(&node).await?;
                     renewal = Instant::now() + LEASE_RENEWAL;
                 }
-                self.update(&node, fault).await
+                self.update(&node, fault).await?;
+                while let Some(warning) = self.fleet.warnings.get(self.warned) {
+                    events::warn(&self.fleet.client, reference(&self.name), warning).await?;
+                    self.warned += 1;
+                }
+                Ok(())
             };
             let due = match Box::pin(step).await {
                 Ok(()) => renewal.max(Instant::now() + RETRY),

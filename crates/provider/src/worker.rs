@@ -3,13 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_daemon::{Name, fault, patiently};
+use berth_daemon::{fault, patiently};
 use berth_fault::{Code, Fault, OrFault};
 use berth_node::elsewhere::share_of;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{DeleteParams, Patch, Preconditions};
-use kube::runtime::events::Recorder;
 use kube::{Api, Resource, ResourceExt};
 use serde_json::json;
 use tokio::sync::{Semaphore, watch};
@@ -17,7 +16,7 @@ use tokio::sync::{Semaphore, watch};
 use crate::bound::Bound;
 use crate::report::has_run;
 use crate::room::Claim;
-use crate::{Fleet, Provider, Report, TAINT, status};
+use crate::{Fleet, Provider, Report, TAINT, events, status};
 
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const LONGEST_RETRY: Duration = Duration::from_secs(10);
@@ -29,7 +28,7 @@ pub async fn work<P: Provider>(
     uid: String,
     mut versions: watch::Receiver<Option<Arc<Bound>>>,
 ) -> String {
-    let mut worker = Worker { fleet, uid, announced: None, claim: None };
+    let mut worker = Worker { fleet, uid, announced: Vec::new(), claim: None };
     let mut retry = FIRST_RETRY;
     loop {
         // The turn comes first, so that only the pods that have one are parsed.
@@ -61,8 +60,8 @@ pub async fn work<P: Provider>(
 struct Worker<P> {
     fleet: Arc<Fleet<P>>,
     uid: String,
-    /// The faults that have their event. `None` before the first look at the pod.
-    announced: Option<Vec<String>>,
+    /// The faults that have their event.
+    announced: Vec<Fault>,
     claim: Option<Claim>,
 }
 
@@ -85,14 +84,14 @@ impl<P: Provider> Worker<P> {
                 Ok(report) => report,
                 // As far as anyone knows, it still runs.
                 Err(fault) if has_run(&pod) => {
-                    self.announce(&pod, [&fault]).await;
+                    self.announce(&pod, vec![fault]).await?;
                     return Ok(Some(self.fleet.provider.period()));
                 }
                 Err(fault) => Report::held(fault, Some(self.fleet.provider.period())),
             },
         };
-        self.announce(&pod, report.fault.iter().chain(&report.notices)).await;
         self.write(&pod, &report).await?;
+        self.announce(&pod, report.fault.into_iter().chain(report.notices).collect()).await?;
         Ok(report.recheck)
     }
 
@@ -100,7 +99,7 @@ impl<P: Provider> Worker<P> {
     async fn end(&mut self, pod: Option<Pod>) -> Result<Option<Duration>, Fault> {
         let removed = self.fleet.provider.remove(&self.uid).await;
         if let (Err(fault), Some(pod)) = (&removed, &pod) {
-            self.announce(pod, [fault]).await;
+            self.announce(pod, vec![fault.clone()]).await?;
         }
         if !removed? {
             return Ok(Some(self.fleet.provider.period()));
@@ -132,21 +131,15 @@ impl<P: Provider> Worker<P> {
     }
 
     /// Gives an event to each of the pod's present faults that has none.
-    async fn announce(&mut self, pod: &Pod, faults: impl IntoIterator<Item = &Fault>) {
-        // What the status shows, an earlier process has announced.
-        let shown = || pod.status.iter().filter_map(|status| status.message.clone()).collect();
-        let (before, mut now) = (self.announced.take().unwrap_or_else(shown), Vec::new());
-        for fault in Vec::from_iter(faults) {
-            let text = fault.to_string();
-            let (object, reason) = (pod.object_ref(&()), fault.code.reason());
-            let events = Recorder::new(self.fleet.client.clone(), "berth".into());
-            if before.contains(&text) || berth_daemon::warn(&events, &object, reason, fault).await {
-                now.push(text);
-            } else {
-                tracing::warn!("cannot store an event for the pod {}", Name::of(pod));
+    async fn announce(&mut self, pod: &Pod, faults: Vec<Fault>) -> Result<(), Fault> {
+        self.announced.retain(|fault| faults.contains(fault));
+        for fault in faults {
+            if !self.announced.contains(&fault) {
+                events::warn(&self.fleet.client, pod.object_ref(&()), &fault).await?;
+                self.announced.push(fault);
             }
         }
-        self.announced = Some(now);
+        Ok(())
     }
 
     /// An answer is not worth parsing in full.

@@ -30,6 +30,8 @@ PASSWORD = 'p@ss "w0rd" $HOME'
 HERE = Path.cwd()
 
 KEYSTONE_CONF = f"""
+[DEFAULT]
+log_file = {HERE}/keystone.log
 [database]
 connection = sqlite:///{HERE}/keystone.db
 [fernet_tokens]

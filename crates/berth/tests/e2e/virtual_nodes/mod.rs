@@ -32,7 +32,7 @@ impl Drop for Daemon {
         _ = self.process.wait();
         if std::thread::panicking() {
             let log = std::fs::read_to_string(&self.log).unwrap_or_default();
-            let last: Vec<_> = log.lines().rev().take(60).collect();
+            let last: Vec<_> = log.lines().rev().take(20).collect();
             last.iter().rev().for_each(|line| {
                 _ = std::io::Write::write_all(
                     &mut std::io::stderr(),
