@@ -35,6 +35,7 @@ use std::path::{Path, PathBuf};
 use berth_fault::{Code, Fault};
 use serde::{Deserialize, Serialize};
 
+pub use api::serving_certificate;
 pub use cluster::{Cluster, State, Summary};
 pub use create::CreateOptions;
 pub use delete::ReleaseLeases;

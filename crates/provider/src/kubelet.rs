@@ -4,22 +4,27 @@
 use std::error::Error;
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use axum::Router;
 use axum::http::{StatusCode, Uri};
 use berth_fault::{Code, Fault, OrFault};
+use berth_image::tls_provider;
 use hyper_util::service::TowerToHyperService;
 use rustls::ServerConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::{ClientHello, ResolvesServerCert};
+use rustls::sign::CertifiedKey;
 use serde_json::json;
 use tokio::net::TcpListener;
+
+use crate::lock;
 
 pub struct Kubelet {
     pub address: SocketAddrV4,
     listener: TcpListener,
-    tls: ServerConfig,
+    identity: Arc<Identity>,
 }
 
 impl Kubelet {
@@ -29,7 +34,7 @@ impl Kubelet {
         port: u16,
         certificate: Option<(PathBuf, PathBuf)>,
     ) -> Result<Self, Fault> {
-        let tls = tls(address, certificate.as_ref()).map_err(|error| {
+        let key = first_key(address, certificate.as_ref()).map_err(|error| {
             let files =
                 certificate.map(|(one, key)| format!("{} with {}", one.display(), key.display()));
             let summary =
@@ -40,17 +45,32 @@ impl Kubelet {
         let bound = listener.local_addr();
         let port =
             bound.or_fault(Code::NodeUnreachable, || "cannot find the kubelet API's port")?.port();
-        Ok(Self { address: SocketAddrV4::new(address, port), listener, tls })
+        Ok(Self {
+            address: SocketAddrV4::new(address, port),
+            listener,
+            identity: Arc::new(Identity(Mutex::new(key.into()))),
+        })
     }
 
-    /// Never returns.
-    pub async fn serve(self, provider: &'static str) {
+    /// Never returns. If `signed` gives a certificate and its key, as PEM, they are used from then.
+    pub async fn serve(self, provider: &'static str, signed: impl Future<Output = Option<String>>) {
+        let tls = ServerConfig::builder_with_provider(tls_provider());
+        let tls = tls.with_safe_default_protocol_versions().expect("the provider supports them");
+        let tls = tls.with_no_client_auth().with_cert_resolver(self.identity.clone());
+        let replace = async {
+            match signed.await.map(|pem| parse(pem.as_bytes())) {
+                Some(Ok(key)) => *lock(&self.identity.0) = key.into(),
+                Some(Err(error)) => tracing::warn!("cannot use the signed certificate: {error}"),
+                None => {}
+            }
+        };
         let routes = Router::new().fallback(move |uri: Uri| async move { refusal(provider, &uri) });
-        berth_daemon::accept_tls(self.listener, Arc::new(self.tls).into(), move |stream, _| {
-            let service = TowerToHyperService::new(routes.clone());
-            berth_daemon::serve_http1(stream, service, std::future::pending())
-        })
-        .await;
+        let accept =
+            berth_daemon::accept_tls(self.listener, Arc::new(tls).into(), move |stream, _| {
+                let service = TowerToHyperService::new(routes.clone());
+                berth_daemon::serve_http1(stream, service, std::future::pending())
+            });
+        tokio::join!(replace, accept);
     }
 }
 
@@ -74,23 +94,30 @@ fn refusal(provider: &str, uri: &Uri) -> (StatusCode, String) {
     )
 }
 
-fn tls(
+type Failure = Box<dyn Error>;
+
+/// The present certificate.
+#[derive(Debug)]
+struct Identity(Mutex<Arc<CertifiedKey>>);
+
+impl ResolvesServerCert for Identity {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        Some(lock(&self.0).clone())
+    }
+}
+
+fn first_key(
     address: Ipv4Addr,
     files: Option<&(PathBuf, PathBuf)>,
-) -> Result<ServerConfig, Box<dyn Error>> {
-    let (chain, key) = match files {
-        Some((certificate, key)) => (
-            CertificateDer::pem_file_iter(certificate)?.collect::<Result<_, _>>()?,
-            PrivateKeyDer::from_pem_file(key)?,
-        ),
-        None => {
-            let made = rcgen::generate_simple_self_signed([address.to_string()])?;
-            (vec![made.cert.der().clone()], made.signing_key.into())
-        }
+) -> Result<CertifiedKey, Failure> {
+    let Some((certificate, key)) = files else {
+        let made = rcgen::generate_simple_self_signed([address.to_string()])?;
+        return parse((made.cert.pem() + &made.signing_key.serialize_pem()).as_bytes());
     };
-    let config = ServerConfig::builder_with_provider(berth_image::tls_provider());
-    Ok(config
-        .with_safe_default_protocol_versions()?
-        .with_no_client_auth()
-        .with_single_cert(chain, key)?)
+    parse(&[std::fs::read(certificate)?, std::fs::read(key)?].join(&b'\n'))
+}
+
+fn parse(pem: &[u8]) -> Result<CertifiedKey, Failure> {
+    let chain = CertificateDer::pem_slice_iter(pem).collect::<Result<_, _>>()?;
+    Ok(CertifiedKey::from_der(chain, PrivateKeyDer::from_pem_slice(pem)?, &tls_provider())?)
 }

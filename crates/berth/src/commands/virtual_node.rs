@@ -1,7 +1,7 @@
 //! `berth node --provider`.
 
-use std::collections::BTreeMap;
-use std::net::SocketAddrV4;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -103,11 +103,13 @@ pub async fn run(
     let usual = Share([cpu, memory, storage, common.max_pods.into()]);
     let room = Room::new(with(usual, &args.capacity.clone().unwrap_or_default()));
     let client = Client::try_from(config)?;
+    let is_self_signed = common.certificate.is_none();
     let kubelet =
         Kubelet::listen(*common.kubelet.ip(), common.kubelet.port(), common.certificate.take())
             .await?;
     common.kubelet = kubelet.address;
-    tokio::spawn(kubelet.serve(provider));
+    let signed = is_self_signed.then(|| sign(client.clone(), name.clone(), *kubelet.address.ip()));
+    tokio::spawn(kubelet.serve(provider, async { signed?.await }));
 
     if let Some(settings) = settings {
         let (address, capacity) = (*common.kubelet.ip(), room.capacity);
@@ -118,8 +120,7 @@ pub async fn run(
     }
     let simulated = || Simulated::new(common.pod_range.unwrap_or(Simulated::RANGE));
     let mut fleets = Vec::new();
-    let names: std::collections::BTreeSet<_> =
-        args.tenants.iter().filter(|name| *name != SYSTEM).collect();
+    let names: BTreeSet<_> = args.tenants.iter().filter(|name| *name != SYSTEM).collect();
     for (number, name) in (1..).zip(names) {
         let spec = Spec::read(&tenants::find(&client, name).await?.spec);
         let spec = spec.map_err(|why| anyhow::anyhow!("the tenant {name} has a mistake: {why}"))?;
@@ -206,6 +207,15 @@ impl Common {
         let (taints, kubelet) = (self.taints.clone(), self.kubelet);
         Fleet { client, provider, nodes, taints, kubelet, room, warnings: Vec::new() }
     }
+}
+
+/// An API server that verifies kubelets would otherwise hide their refusals behind a TLS error.
+async fn sign(client: Client, node: String, address: Ipv4Addr) -> Option<String> {
+    let signed = berth_cluster::serving_certificate(client, &node, address);
+    let signed = tokio::time::timeout(Duration::from_secs(60), signed).await;
+    (signed.unwrap_or_else(|_| Err("nobody approved its request".into())))
+        .inspect_err(|why| tracing::info!("the kubelet API's certificate stays self-signed: {why}"))
+        .ok()
 }
 
 /// `share`, with the amounts that `quota` names in place of its own.

@@ -16,7 +16,7 @@ use crate::pki::{Identity, Pki};
 use crate::spec::Spec;
 pub use dial::{Caller, SERVER_NAME};
 pub use nodes::{address_of, on_node, pod_range_of, ready_condition};
-pub use signing::Signer;
+pub use signing::{Signer, serving_certificate};
 
 pub struct Api {
     client: Client,

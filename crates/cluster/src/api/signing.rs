@@ -1,5 +1,6 @@
 //! Asking Kubernetes' own signers for a node's certificates.
 
+use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use k8s_openapi::ByteString;
@@ -40,6 +41,20 @@ pub struct Request {
     requests: kube::Api<CertificateSigningRequest>,
     name: String,
     key: String,
+}
+
+/// A certificate for a virtual node's kubelet API, and its key, as PEM. It waits for an approval,
+/// unless `client` may give that itself.
+pub async fn serving_certificate(
+    client: kube::Client,
+    node: &str,
+    address: Ipv4Addr,
+) -> Result<String, String> {
+    let api = Api::from(client);
+    let request =
+        api.request_certificate(&Identity::kubelet(node, address), Signer::Serving).await?;
+    _ = api.approve(request.name(), "BerthVirtualNode").await;
+    request.signed().await.map(|Pair { certificate, key }| format!("{certificate}\n{key}"))
 }
 
 impl Api {

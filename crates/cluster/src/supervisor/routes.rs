@@ -27,10 +27,10 @@ pub struct Routes {
 }
 
 impl Routes {
-    /// Nodes that are not on `lan`, such as simulated ones, lead nowhere and are left out.
+    /// Nodes that are virtual, or not on `lan`, lead nowhere and are left out.
     fn of<'a>(nodes: impl Iterator<Item = &'a Node>, lan: Ipv4Net, services: Ipv4Net) -> Self {
         let (mut via, mut ranked) = (BTreeMap::new(), Vec::new());
-        for node in nodes {
+        for node in nodes.filter(|node| !berth_manifest::placement::is_virtual(node)) {
             let addresses = node.status.iter().flat_map(|status| &status.addresses).flatten();
             let mut addresses = addresses.filter_map(|each| each.address.parse().ok());
             let Some(address) = addresses.find(|address: &Ipv4Addr| lan.contains(address)) else {

@@ -22,10 +22,12 @@ pub struct Session {
     http: Client,
     settings: Settings,
     /// The last login, and until when it stands.
-    login: Mutex<Option<(Instant, Result<Arc<Login>, Fault>)>>,
+    login: Mutex<Option<(Instant, Attempt)>>,
 }
 
-pub struct Login {
+type Attempt = Result<Arc<Login>, Fault>;
+
+struct Login {
     secret: String,
     token: Token,
 }
@@ -138,7 +140,7 @@ impl Session {
     }
 
     /// The present login, unless that is `refused` or has had three quarters of its life.
-    async fn login(&self, refused: Option<&Arc<Login>>) -> Result<Arc<Login>, Fault> {
+    async fn login(&self, refused: Option<&Arc<Login>>) -> Attempt {
         let mut last = self.login.lock().await;
         if let Some((_, login)) = last.as_ref().filter(|(until, _)| *until > Instant::now())
             && !login.iter().zip(refused).any(|(login, refused)| Arc::ptr_eq(login, refused))

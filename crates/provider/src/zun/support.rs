@@ -27,13 +27,12 @@ const OF_A_POD: [&str; 19] = [
     "topologySpreadConstraints",
     "volumes",
 ];
-const OF_A_CONTAINER: [&str; 11] = [
+const OF_A_CONTAINER: [&str; 10] = [
     "args",
     "command",
     "env",
     "envFrom",
     "image",
-    "imagePullPolicy",
     "name",
     "ports",
     "resources",
@@ -110,6 +109,8 @@ fn of_container(
 ) {
     for (key, value) in asked(container) {
         let is_fine = match key {
+            // Unless its policy says otherwise, Zun drops this and always pulls.
+            "imagePullPolicy" => value != "Never",
             "ports" => microversion >= PORTS,
             "stdin" | "tty" => value == false || microversion >= TERMINALS,
             "terminationMessagePath" => value == "/dev/termination-log",

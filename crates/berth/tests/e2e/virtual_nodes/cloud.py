@@ -48,6 +48,7 @@ expiration = 20
 ZUN_CONF = f"""
 [DEFAULT]
 transport_url = fake://
+log_file = {HERE}/zun.log
 [api]
 api_paste_config = {sys.prefix}/etc/zun/api-paste.ini
 max_limit = 2
@@ -80,11 +81,11 @@ def keystone() -> None:
     Path("keystone.conf").write_text(KEYSTONE_CONF)
     Path("keys").mkdir(mode=0o700)
     manage = [f"{sys.prefix}/bin/keystone-manage", "--config-file=keystone.conf"]
+    place = f"--bootstrap-public-url={KEYSTONE}/v3 --bootstrap-region-id=one"
     for step in (
         "db_sync",
         "fernet_setup --keystone-user=root --keystone-group=root",
-        f"bootstrap --bootstrap-password=admin --bootstrap-public-url={KEYSTONE}/v3"
-        " --bootstrap-region-id=one",
+        f"bootstrap --bootstrap-password=admin {place}",
     ):
         subprocess.run(manage + step.split(), check=True)
     os.environ["OS_KEYSTONE_CONFIG_FILES"] = str(HERE / "keystone.conf")
@@ -113,7 +114,9 @@ def fill_keystone() -> None:
 
     for kind, url in (("container", f"{ZUN}/v1"), ("network", NEUTRON)):
         service = create("service", type=kind)
-        create("endpoint", service_id=service, interface="public", url=url, region_id="one")
+        create(
+            "endpoint", service_id=service, interface="public", url=url, region_id="one"
+        )
     project = create("project", name="demo", domain_id="default")
     user = create("user", name="demo", password=PASSWORD, domain_id="default")
     role = admin.get(f"{KEYSTONE}/v3/roles?name=member").json()["roles"][0]["id"]
@@ -122,14 +125,18 @@ def fill_keystone() -> None:
         f"{KEYSTONE}/v3/users/{user}/application_credentials",
         json={"application_credential": {"name": "berth"}},
     )
-    Path("credential.json").write_text(json.dumps(made.json()["application_credential"]))
+    Path("credential.json").write_text(
+        json.dumps(made.json()["application_credential"])
+    )
 
 
 def neutron(request: Object, start: Start) -> Body:
     network = {"id": NETWORK, "name": "private", "created_at": "2025-01-01T00:00:00Z"}
     subnet = {"name": "capsules", "network_id": NETWORK, "cidr": "10.96.8.0/24"}
     kind = request["PATH_INFO"].rpartition("/")[2]
-    return answer(start, "200 OK", {kind: [{"networks": network, "subnets": subnet}[kind]]})
+    return answer(
+        start, "200 OK", {kind: [{"networks": network, "subnets": subnet}[kind]]}
+    )
 
 
 class Compute:
@@ -142,7 +149,9 @@ class Compute:
     def select_destinations(self, *_: object) -> list[Object]:
         return [{"host": "compute", "limits": {}}]
 
-    def container_create(self, context: Any, host: str, capsule: Any, *_: object) -> None:
+    def container_create(
+        self, context: Any, host: str, capsule: Any, *_: object
+    ) -> None:
         self.made += 1
         if capsule.containers[0].image == "unpluggable":
             capsule.status = "Error"
@@ -151,7 +160,9 @@ class Compute:
             )
         else:
             capsule.host, capsule.status = host, "Running"
-            capsule.addresses = {NETWORK: [{"addr": f"10.96.8.{self.made}", "version": 4}]}
+            capsule.addresses = {
+                NETWORK: [{"addr": f"10.96.8.{self.made}", "version": 4}]
+            }
             for container in capsule.init_containers:
                 put(container, "Stopped", "Exited(0) 1 seconds ago ")
             for container in capsule.containers:
@@ -179,7 +190,9 @@ class Front:
     def __init__(self, zun: App, compute: Compute) -> None:
         self.zun, self.compute = zun, compute
         self.objects = import_module("zun.objects")
-        self.admin = import_module("zun.common.context").get_admin_context(all_projects=True)
+        self.admin = import_module("zun.common.context").get_admin_context(
+            all_projects=True
+        )
         self.failures: Object = {}
         self.tokens: set[str] = set()
         self.refused = 0
@@ -188,7 +201,9 @@ class Front:
         self.compute.finish_deletions()
         if request["PATH_INFO"].startswith("/test/"):
             order = getattr(self, request["PATH_INFO"].removeprefix("/test/"))
-            return answer(start, "200 OK", order(**dict(parse_qsl(request["QUERY_STRING"]))))
+            return answer(
+                start, "200 OK", order(**dict(parse_qsl(request["QUERY_STRING"])))
+            )
         self.tokens.add(request.get("HTTP_X_AUTH_TOKEN", ""))
         if failures := self.failures.get(request["REQUEST_METHOD"]):
             status = failures.pop()
@@ -227,10 +242,14 @@ class Front:
 
     def state(self) -> Object:
         """What Zun has stored."""
-        kept = "image command environment workdir cpu memory exposed_ports restart_policy"
+        kept = (
+            "image command environment workdir cpu memory exposed_ports restart_policy"
+        )
 
         def show(containers: list[Any]) -> list[Object]:
-            return [{key: getattr(each, key) for key in kept.split()} for each in containers]
+            return [
+                {key: getattr(each, key) for key in kept.split()} for each in containers
+            ]
 
         capsules = [
             {key: getattr(each, key) for key in ("uuid", "name", "labels", "addresses")}
@@ -243,7 +262,9 @@ class Front:
 
 def zun() -> App:
     Path("zun.conf").write_text(ZUN_CONF)
-    import_module("zun.common.service").prepare_service(["zun", "--config-file=zun.conf"])
+    import_module("zun.common.service").prepare_service(
+        ["zun", "--config-file=zun.conf"]
+    )
     engine = import_module("sqlalchemy").create_engine(f"sqlite:///{HERE}/zun.db")
     import_module("zun.db.sqlalchemy.models").Base.metadata.create_all(engine)
     compute = Compute()

@@ -61,6 +61,8 @@ fn simulated_nodes_serve_a_cluster_and_its_tenant() {
         let before = scale(&kube, 8);
         assert_eq!(before.len(), 8, "{before:?}");
         await_text(&kube, "describe pods -l app=web", "simulated: no container runs");
+        // This API server verifies kubelets' certificates.
+        await_text(&kube, "logs deployment/web", "the simulated provider does not support logs");
 
         // The next process keeps each address, gives none twice, and repeats no event.
         drop(daemon);

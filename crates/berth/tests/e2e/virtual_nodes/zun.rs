@@ -245,7 +245,7 @@ impl Site {
         let (cluster, _) = web["labels"]["berth/owner"].as_str().unwrap().split_once('/').unwrap();
         drop(daemon);
         self.kube.run("delete pod slow --force --grace-period=0");
-        for owner in [json!("other/worker"), json!(format!("{cluster}/other")), Value::Null] {
+        for owner in ["other/worker", &format!("{cluster}/other"), ""] {
             let labels = json!({"berth/owner": owner, "berth/pod-uid": "none", "berth/pod": "default/alien"});
             order(&format!("plant labels={labels}"));
         }

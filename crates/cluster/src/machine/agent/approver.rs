@@ -80,6 +80,8 @@ impl Agent<'_> {
             .iter()
             .filter(|node| node.name_any() != asker)
             .filter(is_up)
+            // It has the address of whichever machine runs it.
+            .filter(|node| !berth_manifest::placement::is_virtual(node))
             .filter_map(address_of);
         let servers = self.machine.etcd(self.spec.own.address)?.members().await?;
         let addresses = others

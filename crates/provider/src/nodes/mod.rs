@@ -1,5 +1,7 @@
 //! A fleet's Node objects and their leases.
 
+mod description;
+
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -8,16 +10,17 @@ use std::time::Duration;
 use berth_daemon::{Mirror, Name, fault, patiently};
 use berth_fault::{Code, Fault};
 use berth_manifest::placement::PROVIDER_LABEL;
-use berth_node::elsewhere::{self, KUBELET_VERSION, LEASE_RENEWAL, amount, condition};
+use berth_node::elsewhere::{self, LEASE_RENEWAL, amount};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Node, NodeCondition, ObjectReference, Taint};
 use kube::api::{ListParams, Patch, PatchParams};
 use kube::{Api, ResourceExt};
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
+use self::description::conditions;
 use crate::{Fleet, Provider, Share, TAINT, events};
 
 /// Apart from the pods' calls, so that no burst of pods can make a node seem dead.
@@ -234,60 +237,6 @@ impl<P: Provider> Keeper<P> {
     fn api(&self) -> Api<Node> {
         Api::all(self.fleet.client.clone())
     }
-
-    fn labels(&self) -> BTreeMap<&str, &str> {
-        let mut labels = BTreeMap::from([
-            ("kubernetes.io/hostname", self.name.as_str()),
-            ("kubernetes.io/os", "linux"),
-            ("kubernetes.io/arch", elsewhere::architecture()),
-            ("node.kubernetes.io/exclude-from-external-load-balancers", "true"),
-            // Many charts keep their DaemonSets off the nodes that have this.
-            ("type", "virtual-kubelet"),
-        ]);
-        let given = &self.fleet.nodes[&self.name].labels;
-        labels.extend(given.iter().map(|label| (&*label.key, &*label.value)));
-        labels.insert(PROVIDER_LABEL, P::NAME);
-        labels
-    }
-
-    fn taints(&self) -> Vec<Value> {
-        let own = json!({"key": TAINT, "value": P::TAINT_VALUE, "effect": "NoSchedule"});
-        self.fleet.taints.iter().map(|taint| json!(taint)).chain([own]).collect()
-    }
-
-    fn status(&self, conditions: Vec<NodeCondition>) -> Value {
-        let Fleet { room, kubelet, .. } = &*self.fleet;
-        json!({
-            "capacity": BTreeMap::from_iter(room.capacity.quantities()),
-            "allocatable": BTreeMap::from_iter(room.allocatable(&self.name).quantities()),
-            "conditions": conditions,
-            "addresses": [{"type": "InternalIP", "address": kubelet.ip()}],
-            "daemonEndpoints": {"kubeletEndpoint": {"Port": kubelet.port()}},
-            "nodeInfo": {
-                "architecture": self.labels()["kubernetes.io/arch"],
-                "operatingSystem": "linux",
-                "osImage": P::NAME,
-                "kubeletVersion": format!("{KUBELET_VERSION}.{}", P::NAME),
-                "containerRuntimeVersion": format!("{}://{}", P::NAME, env!("CARGO_PKG_VERSION")),
-            },
-        })
-    }
-}
-
-/// A node whose provider is away stays Ready, since NotReady would evict pods that run well.
-/// `NetworkUnavailable` only keeps new ones off.
-fn conditions(shown: &[NodeCondition], trouble: Option<Fault>) -> Vec<NodeCondition> {
-    let pressures = ["MemoryPressure", "DiskPressure", "PIDPressure"];
-    let (reason, message) = match &trouble {
-        Some(fault) => (fault.code.reason(), fault.to_string()),
-        None => ("ProviderAvailable", "the provider answers".into()),
-    };
-    let others = [
-        condition(shown, "NetworkUnavailable", trouble.is_some(), reason, &message),
-        condition(shown, "Ready", true, "KubeletReady", "berth is posting ready status"),
-    ];
-    let calm = |kind| condition(shown, kind, false, "VirtualNode", "the pods run elsewhere");
-    pressures.map(calm).into_iter().chain(others).collect()
 }
 
 fn explain(what: &str, error: &kube::Error) -> Fault {
