@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::PathBuf;
 
+use berth_manifest::placement::is_virtual;
 use berth_network::tenant::{Gate, Lodger};
 use berth_network::{IpNet, Ipv4Net};
 use berth_state::{Durability, Record};
 use berth_tenancy::{Charter, Grant, POOL_LABEL};
+use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 
@@ -30,6 +32,14 @@ pub struct Roster {
 struct Member {
     address: Ipv4Addr,
     pool: Option<String>,
+}
+
+impl Member {
+    /// A virtual node serves no tenant, so it has no place in their tunnels.
+    fn of(node: &Node) -> Option<Self> {
+        let address = ipv4(peer(node).addresses.into_iter().map(IpNet::from)).next()?.addr();
+        (!is_virtual(node)).then(|| Self { address, pool: node.labels().get(POOL_LABEL).cloned() })
+    }
 }
 
 impl Record for Roster {
@@ -74,11 +84,9 @@ impl Roster {
         operators.extend(system.network.site.iter().flat_map(|site| &site.pod_ranges));
         let mut nodes = BTreeMap::new();
         for node in view.nodes.all() {
-            let (peer, pool) = (peer(&node), node.labels().get(POOL_LABEL).cloned());
-            let addresses = peer.addresses.into_iter().map(IpNet::from);
-            operators.extend(addresses.clone().chain(peer.pod_ranges));
-            let member = ipv4(addresses).next().map(|it| Member { address: it.addr(), pool });
-            nodes.extend(member.map(|member| (peer.name, member)));
+            let peer = peer(&node);
+            operators.extend(peer.addresses.into_iter().map(IpNet::from).chain(peer.pod_ranges));
+            nodes.extend(Member::of(&node).map(|member| (peer.name, member)));
         }
         Some(Self { charter, nodes, operators: Ipv4Net::aggregate(&ipv4(operators).collect()) })
     }
@@ -145,4 +153,23 @@ fn ipv4(ranges: impl IntoIterator<Item = IpNet>) -> impl Iterator<Item = Ipv4Net
         IpNet::V4(range) => Some(range),
         IpNet::V6(_) => None,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_virtual_node_is_no_member() {
+        let member = |labels| {
+            let status = json!({"addresses": [{"type": "InternalIP", "address": "10.0.0.5"}]});
+            let node = json!({"metadata": {"labels": labels}, "status": status});
+            Member::of(&serde_json::from_value(node).unwrap())
+        };
+        let real = Member { address: Ipv4Addr::new(10, 0, 0, 5), pool: Some("a".into()) };
+        assert_eq!(member(json!({POOL_LABEL: "a"})), Some(real));
+        assert_eq!(member(json!({POOL_LABEL: "a", "berth/provider": "zun"})), None);
+    }
 }
