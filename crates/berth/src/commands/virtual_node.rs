@@ -211,9 +211,8 @@ impl Common {
 
 /// An API server that verifies kubelets would otherwise hide their refusals behind a TLS error.
 async fn sign(client: Client, node: String, address: Ipv4Addr) -> Option<String> {
-    let signed = berth_cluster::serving_certificate(client, &node, address);
-    let signed = tokio::time::timeout(Duration::from_secs(60), signed).await;
-    (signed.unwrap_or_else(|_| Err("nobody approved its request".into())))
+    berth_cluster::serving_certificate(client, &node, address, Duration::from_secs(60))
+        .await
         .inspect_err(|why| tracing::info!("the kubelet API's certificate stays self-signed: {why}"))
         .ok()
 }
