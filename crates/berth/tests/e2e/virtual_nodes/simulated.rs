@@ -122,7 +122,7 @@ fn one_simulated_node_needs_only_a_nodes_rights() {
         kube.run("delete --wait=false node worker");
         let old = first["metadata"]["uid"].as_str().unwrap();
         let uid = await_kubectl(&kube, "get nodes -o jsonpath={.items[*].metadata.uid}", |uid| {
-            ![old, ""].contains(&uid)
+            uid.len() == old.len() && uid != old
         });
         await_text(&kube, "get lease worker -n kube-node-lease -o json", &uid);
     });
