@@ -2,7 +2,7 @@
 //!
 //! A [`Fleet`] keeps some Nodes registered with one API server, and gives each of their pods a task
 //! (`worker`). That task asks a [`Provider`] for a [`Report`], and words it as the pod's status.
-//! Nothing is stored: a restart learns everything from the API server and the provider.
+//! Nothing is stored here: a restart learns everything from the API server and the provider.
 
 mod bound;
 mod events;
@@ -16,6 +16,7 @@ mod status;
 mod worker;
 pub mod zun;
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -41,6 +42,11 @@ pub trait Provider: Send + Sync + 'static {
 
     /// How long to wait before asking again about something that is under way.
     fn period(&self) -> Duration;
+
+    /// What the next process must find on the Node.
+    fn annotations(&self) -> BTreeMap<&str, &str> {
+        BTreeMap::new()
+    }
 
     /// An earlier process gave this pod an address. It is told before any pod is run.
     fn adopt(&self, _uid: &str, _address: IpAddr) {}

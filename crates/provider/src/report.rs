@@ -37,6 +37,8 @@ pub enum State {
     Running,
     /// With its exit code, if that is known.
     Exited(Option<i32>),
+    /// An init container has ended, and the provider goes on without saying how.
+    Unchecked,
 }
 
 impl Report {
@@ -71,9 +73,7 @@ pub fn restart_policy(pod: &Pod) -> &str {
 pub fn restarts(pod: &Pod, is_init: bool, code: Option<i32>) -> bool {
     match (restart_policy(pod), is_init) {
         ("Never", _) => false,
-        // The provider has gone on from it, and so must we.
-        (_, true) => code.is_some_and(|code| code != 0),
-        ("OnFailure", _) => code != Some(0),
+        (_, true) | ("OnFailure", _) => code != Some(0),
         _ => true,
     }
 }

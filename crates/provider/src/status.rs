@@ -110,7 +110,7 @@ fn shows<'a>(shown: &'a PodStatus, kind: &str, status: &str) -> Option<&'a PodCo
 }
 
 fn phase(pod: &Pod, shown: &PodStatus, init: &[Member], apps: &[Member]) -> &'static str {
-    let failed = |it: &Member| matches!(it.instance.state, State::Exited(Some(code)) if code != 0);
+    let failed = |it: &Member| matches!(it.instance.state, State::Exited(code) if code != Some(0));
     if restart_policy(pod) == "Never" && init.iter().any(failed) {
         "Failed"
     } else if apps.iter().all(|app| matches!(app.instance.state, State::Exited(_)) && !app.restarts)
@@ -170,8 +170,14 @@ impl<'a> Member<'a> {
     }
 
     fn lets_others_start(&self) -> bool {
-        matches!(self.instance.state, State::Exited(None | Some(0)))
-            || self.is_running() && is_sidecar(self.spec)
+        let mut shown = self.shown.state.iter().flat_map(|state| &state.terminated);
+        match self.instance.state {
+            State::Exited(Some(0)) | State::Unchecked => true,
+            // To lose it does not undo what it has done.
+            State::Exited(None) => !self.restarts && shown.any(|ending| ending.exit_code == 0),
+            State::Running => is_sidecar(self.spec),
+            State::Exited(_) | State::Waiting => false,
+        }
     }
 
     fn status(&self, why: &ContainerStateWaiting, is_over: bool, now: &Time) -> ContainerStatus {
@@ -207,6 +213,15 @@ impl<'a> Member<'a> {
                 state.waiting = Some(waiting("CrashLoopBackOff", message));
             }
             State::Exited(code) => state.terminated = Some(ends(code)),
+            // A status must have a code, and any other would say that the pod is not initialized.
+            State::Unchecked => {
+                state.terminated = Some(ContainerStateTerminated {
+                    exit_code: 0,
+                    reason: Some("ExitCodeUnknown".into()),
+                    message: Some(UNCHECKED.into()),
+                    ..ends(None)
+                });
+            }
             State::Waiting => {
                 // So that its next run still counts as a restart.
                 crash = ended(None).filter(|_| self.instance.id.is_none());
@@ -230,6 +245,7 @@ impl<'a> Member<'a> {
     }
 }
 
+const UNCHECKED: &str = "it may have failed: the provider gave no exit code, and went on";
 const UNKNOWN: &str = "ContainerStatusUnknown";
 
 fn is_known(ending: &ContainerStateTerminated) -> bool {

@@ -172,8 +172,9 @@ impl<P: Provider> Keeper<P> {
     }
 
     async fn create(&mut self, trouble: Option<Fault>) -> Result<(), Fault> {
+        let annotations = self.fleet.provider.annotations();
         let node = json!({
-            "metadata": {"name": self.name, "labels": self.labels()},
+            "metadata": {"name": self.name, "labels": self.labels(), "annotations": annotations},
             "spec": {"taints": self.taints()},
             "status": self.status(conditions(&[], trouble)),
         });
@@ -198,7 +199,9 @@ impl<P: Provider> Keeper<P> {
             node.conditions.iter().any(|theirs| words(theirs) == words(ours))
         };
         if self.reported.as_ref() != Some(&node.uid) {
-            let mut patch = json!({"metadata": {"labels": self.labels()}});
+            let annotations = self.fleet.provider.annotations();
+            let mut patch =
+                json!({"metadata": {"labels": self.labels(), "annotations": annotations}});
             // An administrator made it. If it has ever reported, its taints are theirs to edit.
             if !node.has_reported && !node.taints.iter().any(|taint| taint.key == TAINT) {
                 let theirs = node.taints.iter().map(|taint| json!(taint));

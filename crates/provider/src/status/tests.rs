@@ -2,7 +2,7 @@ use berth_fault::{Code, Fault};
 use serde_json::json;
 
 use super::*;
-use crate::State::{Exited, Running, Waiting};
+use crate::State::{Exited, Running, Unchecked, Waiting};
 
 /// Applies each report in turn: a run's id, and the states of `init` (if there are two) and `main`.
 #[track_caller]
@@ -99,4 +99,15 @@ fn a_fault_is_the_reason_until_it_is_over_and_a_gate_keeps_a_pod_unready() {
     let running = at(&pod, Report { instances, ..Report::default() });
     assert_eq!(describe(&running), "Running, running x0");
     assert_eq!(patch(&pod, &running).unwrap().get("message"), Some(&Value::Null));
+}
+
+#[test]
+fn an_unchecked_init_container_holds_nothing_up_and_a_lost_one_does() {
+    for policy in ["Always", "OnFailure", "Never"] {
+        let step = ("a", &[Unchecked, Running][..], "Running ready, exit 0 x0, running x0");
+        check(policy, &[step, step]);
+    }
+    let lost = [Exited(None), Waiting];
+    check("Never", &[("a", &lost, "Failed, exit 137 x0, PodInitializing x0")]);
+    check("Always", &[("a", &lost, "Pending, CrashLoopBackOff x0 after 137, PodInitializing x0")]);
 }

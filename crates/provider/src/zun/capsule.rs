@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::time::Duration;
 
 use berth_fault::{Code, Fault};
 use berth_manifest::FieldPath;
@@ -20,6 +21,11 @@ mod tests;
 pub const OWNER_LABEL: &str = "berth/owner";
 pub const UID_LABEL: &str = "berth/pod-uid";
 pub const NAME_LABEL: &str = "berth/pod";
+
+/// For scheduling and pulls.
+const CREATION: Duration = Duration::from_secs(30 * 60);
+/// How long Zun itself waits for each, with the capsule still `Creating`.
+const INIT_CONTAINER: Duration = Duration::from_secs(60 * 60);
 
 /// It takes anyone's capsule, so that a stranger's cannot break the list.
 #[derive(Clone, Default, Deserialize)]
@@ -52,21 +58,52 @@ impl Capsule {
         self.labels[key].as_str()
     }
 
+    /// Whether the pod's status has one of its containers.
+    pub fn is_shown_by(&self, pod: &Pod) -> bool {
+        let lists =
+            pod.status.iter().flat_map(|it| [&it.init_container_statuses, &it.container_statuses]);
+        let mut ids = lists.flatten().flatten().filter_map(|it| it.container_id.as_ref());
+        ids.any(|id| self.members().any(|member| member.id() == *id))
+    }
+
+    /// Nothing shows that a host has taken it up.
+    pub fn is_only_stored(&self) -> bool {
+        self.is_creating() && !self.has_run()
+    }
+
+    /// Its `report`, unless it is still `Creating` at an `age` when it cannot be.
+    /// It then counts as one in error.
+    pub fn report_at(&self, pod: &Pod, age: Duration) -> (Report, bool) {
+        let limit = self.init_containers.iter().fold(CREATION, |sum, _| sum + INIT_CONTAINER);
+        if !self.is_creating() || age <= limit {
+            return self.report(pod);
+        }
+        let (report, is_spent) = Self { status: Some("Error".into()), ..self.clone() }.report(pod);
+        let words = format!("it is still Creating after {} minutes", limit.as_secs() / 60);
+        let fault = Some(reading("Zun has not started the capsule".into(), &words));
+        (Report { fault, ..report }, is_spent)
+    }
+
     /// Also says whether the pod needs another capsule in place of this one.
-    pub fn report(&self, pod: &Pod) -> (Report, bool) {
+    fn report(&self, pod: &Pod) -> (Report, bool) {
         let status = self.status.as_deref().unwrap_or("Unknown");
         let is_dead = matches!(status, "Error" | "Dead" | "Stopped" | "Deleting" | "Deleted");
         let is_steady = matches!(status, "Creating" | "Created" | "Running");
-        let has_run = self.members().any(|member| member.state() != State::Waiting);
-        let is_last = has_run && restart_policy(pod) == "Never";
-        let instances = self.members().map(|member| Instance {
-            id: Some(format!("zun://{}", member.uuid)),
+        let is_last = self.has_run() && restart_policy(pod) == "Never";
+        let instances = self.members().enumerate().map(|(place, member)| Instance {
+            id: Some(member.id()),
             image: member.image.clone(),
             // What Zun says of a container can be older than what it says of the capsule.
             state: match member.state() {
                 State::Running if is_dead => State::Exited(None),
                 State::Waiting if is_dead && is_last => State::Exited(None),
                 State::Running if !is_steady => State::Waiting,
+                State::Exited(None)
+                    if place < self.init_containers.len()
+                        && member.status.as_deref() == Some("Stopped") =>
+                {
+                    State::Unchecked
+                }
                 state => state,
             },
         });
@@ -91,6 +128,14 @@ impl Capsule {
         }
         report.notices.extend(self.edits(pod));
         (report, needs_restart || is_dead && !is_last)
+    }
+
+    fn is_creating(&self) -> bool {
+        self.status.as_deref() == Some("Creating")
+    }
+
+    fn has_run(&self) -> bool {
+        self.members().any(|member| member.state() != State::Waiting)
     }
 
     fn members(&self) -> impl Iterator<Item = &Container> {
@@ -121,6 +166,10 @@ impl Capsule {
         if pod.spec.iter().any(|spec| spec.ephemeral_containers.is_some()) {
             fields.push("spec.ephemeralContainers".into());
         }
+        // A pod that has it from the start gets no capsule.
+        if pod.spec.iter().any(|spec| spec.active_deadline_seconds.is_some()) {
+            fields.push("spec.activeDeadlineSeconds".into());
+        }
         (!fields.is_empty()).then(|| {
             let summary = format!("Zun cannot honour a change to {}", fields.join(", "));
             Fault::new(Code::ProviderLacksPodFeature, summary)
@@ -131,6 +180,10 @@ impl Capsule {
 }
 
 impl Container {
+    fn id(&self) -> String {
+        format!("zun://{}", self.uuid)
+    }
+
     fn state(&self) -> State {
         match self.status.as_deref() {
             Some("Running") => State::Running,

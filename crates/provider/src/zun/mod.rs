@@ -9,8 +9,10 @@ mod ranges;
 mod settings;
 mod support;
 mod template;
+#[cfg(test)]
+mod tests;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::net::Ipv4Addr;
 use std::sync::Mutex;
 use std::time::Duration;
@@ -19,7 +21,7 @@ use berth_daemon::{fault, patiently};
 use berth_fault::Fault;
 use berth_network::IpNet;
 use berth_node::elsewhere::environments;
-use k8s_openapi::api::core::v1::{Pod, Service};
+use k8s_openapi::api::core::v1::{Node, Pod, Service};
 use kube::{Client, ResourceExt};
 use tokio::time::Instant;
 
@@ -49,7 +51,7 @@ pub struct Place {
 pub struct Zun {
     api: Api,
     place: Place,
-    /// The value of [`OWNER_LABEL`].
+    /// The value of [`OWNER_LABEL`], which is also an annotation of the Node.
     owner: String,
     period: Duration,
     listing: Listing,
@@ -64,6 +66,8 @@ struct History {
     touched: Option<Instant>,
     /// The capsules that Zun has agreed to delete, and when.
     deleted: HashMap<String, Instant>,
+    /// The pod's capsule, and when it was first listed.
+    seen: Option<(String, Instant)>,
     failures: u32,
     /// When the present failure's back-off ends.
     next_try: Option<Instant>,
@@ -78,12 +82,7 @@ impl Zun {
         period: Duration,
     ) -> Result<Self, Fault> {
         let api = Api::connect(settings).await?;
-        // Of all that a node may read, this best tells one cluster from another.
-        let services = kube::Api::<Service>::namespaced(place.client.clone(), "default");
-        let cluster = patiently(services.get("kubernetes")).await;
-        let cluster =
-            cluster.map_err(|error| fault("read the Service default/kubernetes", &error))?;
-        let owner = format!("{}/{}", cluster.uid().unwrap_or_default(), place.node);
+        let owner = owner(&place).await?;
         tracing::info!(
             "Zun is at microversion 1.{}; our capsules have {OWNER_LABEL}={owner}",
             api.microversion
@@ -156,7 +155,49 @@ impl Zun {
     }
 }
 
+/// What the Node records, or else a new one.
+async fn owner(place: &Place) -> Result<String, Fault> {
+    let node = patiently(kube::Api::<Node>::all(place.client.clone()).get_opt(&place.node)).await;
+    let node = node.map_err(|error| fault("read the Node", &error))?;
+    if let Some(owner) = node.as_ref().and_then(recorded_owner) {
+        return Ok(owner.into());
+    }
+    // Of all that a node may read, this best tells one cluster from another.
+    let services = kube::Api::<Service>::namespaced(place.client.clone(), "default");
+    let cluster = patiently(services.get("kubernetes")).await;
+    let cluster = cluster.map_err(|error| fault("read the Service default/kubernetes", &error))?;
+    Ok(format!("{}/{}", cluster.uid().unwrap_or_default(), place.node))
+}
+
+/// A copy of another Node must not take that one's capsules for its own orphans.
+fn recorded_owner(node: &Node) -> Option<&str> {
+    let owner = node.annotations().get(OWNER_LABEL)?;
+    (owner.split_once('/')?.1 == node.name_any()).then_some(owner.as_str())
+}
+
+/// Of a pod's capsules, which are oldest first.
+fn to_keep<'a>(pod: &Pod, capsules: &'a [Capsule]) -> Option<&'a Capsule> {
+    capsules.iter().find(|capsule| capsule.is_shown_by(pod)).or(capsules.first())
+}
+
 impl History {
+    /// How the pod stands `now`. If its capsule is spent, `next_try` says when to replace it.
+    fn observe(&mut self, pod: &Pod, capsule: &Capsule, period: Duration, now: Instant) -> Report {
+        if self.seen.as_ref().is_some_and(|(uuid, _)| *uuid != capsule.uuid) {
+            self.seen = None;
+        }
+        if self.seen.is_none() {
+            self.next_try = None;
+        }
+        let since = self.seen.get_or_insert_with(|| (capsule.uuid.clone(), now)).1;
+        let (report, is_spent) = capsule.report_at(pod, now - since);
+        // A request that fails halfway leaves a capsule that no host will hear of.
+        self.refusal.take_if(|_| !capsule.is_only_stored());
+        let known = self.next_try;
+        self.next_try = is_spent.then(|| known.unwrap_or_else(|| self.back_off(period)));
+        Report { fault: report.fault.or(self.refusal.clone()), ..report }
+    }
+
     /// Counts a failure, and says when to try again.
     fn back_off(&mut self, period: Duration) -> Instant {
         if self.touched.is_some_and(|made| made.elapsed() > period * FORGIVEN_AFTER) {
@@ -176,6 +217,10 @@ impl Provider for Zun {
         self.period
     }
 
+    fn annotations(&self) -> BTreeMap<&str, &str> {
+        BTreeMap::from([(OWNER_LABEL, self.owner.as_str())])
+    }
+
     async fn run(&self, pod: &Pod) -> Result<Report, Fault> {
         let uid = pod.uid().unwrap_or_default();
         let capsules = self.capsules(&uid).await?;
@@ -183,21 +228,17 @@ impl Provider for Zun {
             history.deleted.retain(|uuid, _| capsules.iter().any(|it| it.uuid == *uuid));
             history.deleted.clone()
         });
-        let Some((capsule, twins)) = capsules.split_first() else {
+        let Some(capsule) = to_keep(pod, &capsules) else {
             return self.create(pod, &uid).await;
         };
         // From a request that seemed to have failed, and was only slow.
-        for twin in twins {
+        for twin in capsules.iter().filter(|it| it.uuid != capsule.uuid) {
             self.delete(&uid, twin).await?;
         }
-        let (mut report, is_spent) = capsule.report(pod);
-        report.notices.extend(support::token_notice(pod));
-        let next_try = self.history(&uid, |history| {
-            let known = history.next_try.filter(|_| history.refusal.take().is_none());
-            history.next_try =
-                is_spent.then(|| known.unwrap_or_else(|| history.back_off(self.period)));
-            history.next_try
+        let (mut report, next_try) = self.history(&uid, |history| {
+            (history.observe(pod, capsule, self.period, Instant::now()), history.next_try)
         });
+        report.notices.extend(support::notices(pod));
         if next_try.is_some_and(|due| due <= Instant::now()) || deleted.contains_key(&capsule.uuid)
         {
             self.delete(&uid, capsule).await?;

@@ -5,15 +5,16 @@ use berth_manifest::FieldPath;
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
 
+use crate::report::{containers, restart_policy};
+
 /// Carried to Zun, or settled before the pod comes to a node.
-const OF_A_POD: [&str; 19] = [
+const OF_A_POD: [&str; 18] = [
     "affinity",
     "containers",
     "enableServiceLinks",
     "initContainers",
     "nodeName",
     "nodeSelector",
-    "os",
     "preemptionPolicy",
     "priority",
     "priorityClassName",
@@ -60,14 +61,41 @@ pub fn refusal(pod: &Pod, microversion: u32) -> Option<Fault> {
     })
 }
 
-/// Nearly every pod has this volume without asking, so it is left out instead of refused.
-pub fn token_notice(pod: &Pod) -> Option<Fault> {
+/// What a capsule does otherwise than a pod, and is too common to refuse.
+pub fn notices(pod: &Pod) -> Vec<Fault> {
     let spec = json!(pod.spec);
-    items(&spec["volumes"]).any(|(_, volume)| is_token(volume)).then(|| {
-        Fault::new(Code::ProviderLacksPodFeature, "the capsule has no service account token")
-            .evidence("Zun cannot mount the volume that the API server added")
-            .fix("set spec.automountServiceAccountToken to false, or run the pod on a real node")
-    })
+    let all = [
+        (
+            items(&spec["volumes"]).any(|(_, volume)| is_token(volume)),
+            "the capsule has no service account token",
+            "Zun cannot mount the volume that the API server added",
+            "set spec.automountServiceAccountToken to false",
+        ),
+        (
+            restart_policy(pod) != "Always",
+            "the pod may never finish",
+            "Zun does not notice when a container that it has started exits",
+            "delete the pod when its work is done",
+        ),
+        (
+            containers(pod).any(|(_, is_init)| is_init),
+            "an init container that fails does not stop the capsule",
+            "Zun does not check its exit code, and by default does not report it",
+            "have the other containers check its work",
+        ),
+        (
+            containers(pod).any(|(it, _)| it.command.as_ref().is_some_and(|it| !it.is_empty())),
+            "a container's command does not replace its image's entrypoint",
+            "Zun passes it to the entrypoint as arguments",
+            "use args, or an image with no entrypoint",
+        ),
+    ];
+    let notices = all.into_iter().filter(|it| it.0).map(|(_, summary, evidence, fix)| {
+        Fault::new(Code::ProviderLacksPodFeature, summary)
+            .evidence(evidence)
+            .fix(format!("{fix}, or run the pod on a real node"))
+    });
+    notices.collect()
 }
 
 fn unsupported(spec: &Value, microversion: u32) -> Vec<String> {
@@ -77,6 +105,7 @@ fn unsupported(spec: &Value, microversion: u32) -> Vec<String> {
             "initContainers" => microversion >= INIT_CONTAINERS,
             "dnsPolicy" => value == "ClusterFirst" || value == "Default",
             "terminationGracePeriodSeconds" => value.as_u64() <= Some(30),
+            "os" => value["name"] == "linux",
             "hostUsers" => value == true,
             _ => OF_A_POD.contains(&key) || value == false,
         };
@@ -150,21 +179,67 @@ fn items(list: &Value) -> impl Iterator<Item = (usize, &Value)> {
     list.as_array().into_iter().flatten().enumerate()
 }
 
+/// Whether it is the volume that the API server adds, with nothing of the user's in it.
 fn is_token(volume: &Value) -> bool {
     let name = volume["name"].as_str().unwrap_or_default();
-    name.starts_with("kube-api-access-") && volume.get("projected").is_some()
+    let sources = volume["projected"]["sources"].as_array().map(Vec::as_slice);
+    let Some([token, authority, namespace]) = sources else { return false };
+    let (token, fields) = (&token["serviceAccountToken"], &namespace["downwardAPI"]["items"]);
+    name.starts_with("kube-api-access-")
+        && token["path"] == "token"
+        && token.get("audience").is_none()
+        && authority["configMap"]["name"] == "kube-root-ca.crt"
+        && items(fields).map(|(_, it)| &it["fieldRef"]["fieldPath"]).eq(["metadata.namespace"])
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn token() -> Value {
+        let namespace =
+            json!({"path": "namespace", "fieldRef": {"fieldPath": "metadata.namespace"}});
+        json!({"name": "kube-api-access-x", "projected": {"sources": [
+            {"serviceAccountToken": {"path": "token", "expirationSeconds": 3607}},
+            {"configMap": {"name": "kube-root-ca.crt"}},
+            {"downwardAPI": {"items": [namespace]}},
+        ]}})
+    }
+
+    #[test]
+    fn another_system_and_a_volume_that_is_only_named_like_the_token_are_obstacles() {
+        let (mut other, mut longer) = (token(), token());
+        other["projected"]["sources"][1]["configMap"]["name"] = "mine".into();
+        longer["projected"]["sources"].as_array_mut().unwrap().push(json!({"secret": {}}));
+        let spec = json!({"os": {"name": "windows"}, "volumes": [token(), other, longer]});
+        assert_eq!(
+            unsupported(&spec, 37),
+            ["spec.os", "spec.volumes[1].projected", "spec.volumes[2].projected"]
+        );
+    }
+
+    #[test]
+    fn each_difference_has_its_notice() {
+        for (key, value, expected) in [
+            ("volumes", json!([token()]), "service account token"),
+            ("restartPolicy", json!("Never"), "never finish"),
+            ("restartPolicy", json!("OnFailure"), "never finish"),
+            ("initContainers", json!([{"name": "i"}]), "init container"),
+            ("containers", json!([{"name": "a", "command": ["x"]}]), "entrypoint"),
+        ] {
+            let mut pod = json!({"spec": {"containers": [{"name": "a", "args": ["x"]}]}});
+            pod["spec"][key] = value;
+            let found = notices(&serde_json::from_value(pod).unwrap());
+            assert!(matches!(&found[..], [it] if it.summary.contains(expected)), "{found:?}");
+        }
+    }
+
     #[test]
     fn what_the_api_server_adds_is_no_obstacle() {
         let spec = json!({
             "containers": [{"name": "a", "image": "a", "resources": {}, "terminationMessagePolicy": "File",
                 "terminationMessagePath": "/dev/termination-log", "volumeMounts": [{"name": "kube-api-access-x"}]}],
-            "volumes": [{"name": "kube-api-access-x", "projected": {}}], "dnsPolicy": "ClusterFirst",
+            "volumes": [token()], "os": {"name": "linux"}, "dnsPolicy": "ClusterFirst",
             "securityContext": {}, "terminationGracePeriodSeconds": 30, "priority": 0, "hostNetwork": false,
         });
         assert_eq!(unsupported(&spec, 32), [""; 0]);

@@ -140,7 +140,11 @@ def neutron(request: Object, start: Start) -> Body:
 
 
 class Compute:
-    """A capsule's first image says what becomes of it."""
+    """A capsule's first image says what becomes of it.
+
+    Like Zun's agent, it writes states once, at the start. They are the `cri` driver's,
+    but for the image `exit-N`: the `docker` driver sees a container that ends at once.
+    """
 
     def __init__(self) -> None:
         self.made = 0
@@ -164,9 +168,12 @@ class Compute:
                 NETWORK: [{"addr": f"10.96.8.{self.made}", "version": 4}]
             }
             for container in capsule.init_containers:
-                put(container, "Stopped", "Exited(0) 1 seconds ago ")
+                put(container, "Stopped")
             for container in capsule.containers:
-                put(container, "Running", "Up 1 seconds")
+                if code := container.image.partition("exit-")[2]:
+                    put(container, "Stopped", f"Exited({code}) 1 seconds ago ")
+                else:
+                    put(container, "Running")
         capsule.save(context)
 
     def container_delete(self, context: Any, capsule: Any) -> None:
@@ -179,7 +186,7 @@ class Compute:
                 each.destroy(context)
 
 
-def put(container: Any, status: str, detail: str) -> None:
+def put(container: Any, status: str, detail: str | None = None) -> None:
     container.status, container.status_detail = status, detail
     container.save()
 
@@ -220,11 +227,6 @@ class Front:
 
     def fail(self, method: str, status: str, times: str) -> Object:
         self.failures[method] = [status] * int(times)
-        return {}
-
-    def end(self, capsule: str, code: str) -> Object:
-        found = self.objects.Capsule.get_by_uuid(self.admin, capsule)
-        put(found.containers[0], "Stopped", f"Exited({code}) 1 seconds ago ")
         return {}
 
     def lose(self, capsule: str) -> Object:

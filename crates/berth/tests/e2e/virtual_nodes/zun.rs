@@ -134,7 +134,7 @@ impl Site {
         assert_eq!(status["podIP"], addresses[0]["addr"]);
         assert_eq!(
             status["initContainerStatuses"][0]["state"]["terminated"]["reason"],
-            "Completed"
+            "ExitCodeUnknown"
         );
         assert_eq!(status["containerStatuses"][1]["image"], "side");
         assert_eq!(capsule["init"][0]["image"], "first");
@@ -153,6 +153,7 @@ impl Site {
         let said =
             await_text(&self.kube, "describe pod web", "the capsule has no service account token");
         assert!(!said.contains("a change to"), "{said}");
+        await_text(&self.kube, "describe pod web", "the pod may never finish");
         await_text(&self.kube, "logs web", "the zun provider does not support logs");
         await_text(&self.kube, "exec web -- true", "the zun provider does not support exec");
         self.kube.run("set image pod/web side=newer");
@@ -201,7 +202,8 @@ impl Site {
 
     fn check_endings(&self) {
         for (name, code, phase) in [("good", 0, "Succeeded"), ("bad", 3, "Failed")] {
-            order(&format!("end capsule={} code={code}", self.start(name, "Never")));
+            let containers = json!([{"name": "main", "image": format!("exit-{code}")}]);
+            self.create(name, json!({"restartPolicy": "Never", "containers": containers}));
             let pod = self.kube.await_field(&format!("pod/{name}"), "/status/phase", phase);
             assert_eq!(
                 pod["status"]["containerStatuses"][0]["state"]["terminated"]["exitCode"],
@@ -213,12 +215,12 @@ impl Site {
         let lost = self.kube.await_field("pod/lost", "/status/phase", "Failed");
         assert!(lost["status"]["message"].as_str().unwrap().contains("capsule has gone"));
 
-        order(&format!("end capsule={} code=7", self.start("again", "Always")));
+        order(&format!("lose capsule={}", self.start("again", "Always")));
         self.kube.await_field("pod/again", "/status/containerStatuses/0/restartCount", 1);
         let again = self.kube.await_field("pod/again", "/status/containerStatuses/0/ready", true);
         assert_eq!(
             again["status"]["containerStatuses"][0]["lastState"]["terminated"]["exitCode"],
-            7
+            137
         );
     }
 
@@ -244,6 +246,8 @@ impl Site {
         let web = await_capsules("web", 1);
         let (cluster, _) = web["labels"]["berth/owner"].as_str().unwrap().split_once('/').unwrap();
         drop(daemon);
+        // The API server makes it again, with another uid.
+        self.kube.run("delete service kubernetes --wait=false");
         self.kube.run("delete pod slow --force --grace-period=0");
         for owner in ["other/worker", &format!("{cluster}/other"), ""] {
             let labels = json!({"berth/owner": owner, "berth/pod-uid": "none", "berth/pod": "default/alien"});

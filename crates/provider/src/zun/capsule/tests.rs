@@ -59,3 +59,21 @@ fn an_edit_is_named_and_the_address_is_ipv4_first() {
     assert_eq!(format!("{:?}", report.addresses), "[10.0.0.5, fd00::5]");
     assert_eq!(report.notices[0].summary, "Zun cannot honour a change to spec.containers[0].image");
 }
+
+#[test]
+fn a_deadline_that_is_added_is_named() {
+    let pod = json!({"spec": {"activeDeadlineSeconds": 5, "containers": []}});
+    let edits = Capsule::default().edits(&serde_json::from_value(pod).unwrap());
+    assert_eq!(edits.unwrap().summary, "Zun cannot honour a change to spec.activeDeadlineSeconds");
+}
+
+#[test]
+fn an_init_container_gets_an_hour_and_ends_unchecked() {
+    let spec = json!({"initContainers": [{"name": "i"}], "containers": [{"name": "c"}]});
+    let pod = serde_json::from_value(json!({"spec": spec})).unwrap();
+    let capsule = json!({"status": "Creating", "init_containers": [{"status": "Stopped"}], "containers": [{}]});
+    let capsule: Capsule = serde_json::from_value(capsule).unwrap();
+    let (report, is_spent) = capsule.report_at(&pod, Duration::from_secs(89 * 60));
+    assert_eq!((report.instances[0].state, is_spent), (State::Unchecked, false));
+    assert!(capsule.report_at(&pod, Duration::from_secs(91 * 60)).1);
+}
