@@ -43,6 +43,7 @@ impl std::fmt::Display for Usage {
 impl std::error::Error for Usage {}
 
 fn main() -> ExitCode {
+    berth_runtime::shun_name_service_plugins();
     let cli = cli::Cli::parse();
     // kube and reqwest look for the one that this installs.
     berth_image::tls_provider();

@@ -23,4 +23,4 @@ pub use cgroup::{Cgroup, MemoryUse};
 pub use client::{Follower, Runtime};
 pub use exec::{Pipe, Process};
 pub use sandbox::{IdRange, Layout, Namespace, Sandbox, is_mount, unmount};
-pub use sys::{detach, forbid_writes, register, signal_numbered};
+pub use sys::{detach, forbid_writes, register, shun_name_service_plugins, signal_numbered};

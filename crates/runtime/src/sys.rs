@@ -21,6 +21,24 @@ fn check(result: libc::c_long) -> io::Result<i32> {
     i32::try_from(result).ok().filter(|&value| value >= 0).ok_or_else(io::Error::last_os_error)
 }
 
+/// Keeps a static executable to the name services that it has built in. Call it before any lookup.
+///
+/// glibc would load each plugin that `/etc/nsswitch.conf` names, and with it the host's own C
+/// library, which works only if that is the very release that berth was linked with.
+pub fn shun_name_service_plugins() {
+    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+    for (database, services) in [(c"hosts", c"files dns"), (c"passwd", c"files")] {
+        unsafe extern "C" {
+            fn __nss_configure_lookup(
+                database: *const libc::c_char,
+                services: *const libc::c_char,
+            ) -> libc::c_int;
+        }
+        // SAFETY: this is the signature in <nss.h>, and both strings live for ever.
+        unsafe { __nss_configure_lookup(database.as_ptr(), services.as_ptr()) };
+    }
+}
+
 /// Has `command`'s child write `0`, which names the writer, to each of `files` before it executes.
 pub fn write_before_exec(command: &mut Command, files: Vec<File>) {
     let write = move || {
