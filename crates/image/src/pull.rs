@@ -58,7 +58,8 @@ impl PullOptions {
         }
     }
 
-    /// Tries each mirror, and then the last endpoint, whose fault tells of theirs.
+    /// Tries each mirror, and then the last endpoint, whose fault tells of theirs. But if that
+    /// one is out of reach, as on a closed network, a mirror's image for another CPU is the news.
     pub(crate) async fn first_of<F: Future<Output = Result<Image, Fault>>>(
         &self,
         (mirrors, last): (Vec<Endpoint>, Endpoint),
@@ -69,7 +70,7 @@ impl PullOptions {
             Some(_) => attempt(Endpoint { credential: None, ..endpoint }),
             None => attempt(endpoint),
         };
-        let mut evidence = Vec::new();
+        let (mut evidence, mut foreign) = (Vec::new(), None);
         for mirror in mirrors {
             let host = mirror.host.clone();
             match attempt(mirror).await {
@@ -77,11 +78,19 @@ impl PullOptions {
                     let reason = format!("mirror {host}: {}", fault.summary);
                     self.report(Progress::Retrying { reason: reason.clone() });
                     evidence.push(reason);
+                    if fault.code == Code::WrongArchitectureImage {
+                        foreign = Some(fault.evidence(format!("it came from the mirror {host}")));
+                    }
                 }
                 outcome => return outcome,
             }
         }
-        attempt(last).await.map_err(|fault| evidence.into_iter().fold(fault, Fault::evidence))
+        attempt(last).await.map_err(|fault| match foreign {
+            Some(foreign) if fault.code == Code::RegistryUnreachable => {
+                foreign.evidence(fault.summary)
+            }
+            _ => evidence.into_iter().fold(fault, Fault::evidence),
+        })
     }
 }
 
