@@ -12,7 +12,9 @@ test-guest-aarch64: release
 
 # cargo hands the tests' executable to its runner, with the arguments after it.
 test-guest-x86_64: release test-tools
+	$(AS_ROOT) scripts/install-test-tools kmod
 	$(AS_ROOT) suites/vm/build-guest
+	$(AS_ROOT) suites/guests/x86_64/build
 	SEAL_LIFETIME=7200 $(CARGO) test --locked --workspace --test e2e --config \
 		'target."cfg(all())".runner = "$(if $(SUDO),$(CURDIR)/scripts/as-root) $(CURDIR)/crates/rig/seal $(CURDIR)/suites/guests/x86_64/run $(abspath $(DIST))"' \
 		-- $(STAGES)
