@@ -166,8 +166,8 @@ catalogue! {
     /// etcd does not answer, or refuses a change of its members.
     EtcdUnavailable,
     /// The machine is shutting down, and starts no more pods.
-NodeShuttingDown,
-/// A snapshot or an archive cannot be written or read.
+    NodeShuttingDown,
+    /// A snapshot or an archive cannot be written or read.
     ArchiveUnusable,
 
     // Load balancers and Ingresses
