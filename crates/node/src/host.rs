@@ -114,6 +114,11 @@ pub fn process_ids() -> Option<Supply> {
     Some(Supply { capacity, available: capacity.saturating_sub(tasks) })
 }
 
+/// One of so many `parts` of the host's process ids, as a cgroup's limit.
+pub fn share_of_process_ids(parts: i64) -> i64 {
+    process_ids().map_or(-1, |ids| ids.capacity.cast_signed() / parts)
+}
+
 pub fn booted() -> Timestamp {
     let stat = read_to_string("/proc/stat").unwrap_or_default();
     let second = field(&stat, "btime").unwrap_or(0);

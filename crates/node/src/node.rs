@@ -11,7 +11,7 @@ use berth_fault::{Code, Fault, OrFault};
 use berth_image::Store;
 use berth_network::{Namespace, Vpc};
 use berth_runtime::{Cgroup, Runtime};
-use berth_state::Lock;
+use berth_state::{Lock, Record, Twin};
 use jiff::Timestamp;
 use rustix::mount::MountFlags;
 use tokio::sync::watch;
@@ -35,6 +35,8 @@ pub struct Settings {
     pub name: Option<String>,
     pub address: Ipv4Addr,
     pub max_pods: u32,
+    /// How many processes and threads one pod may have, if not an eighth of the host's.
+    pub pod_max_pids: Option<i64>,
     pub dns: DnsSettings,
     /// With `None`, only a pod's own limits can evict it.
     pub eviction: Option<EvictionPolicy>,
@@ -91,18 +93,37 @@ impl NodeFolder {
         self.0.join("pods")
     }
 
-    /// One tmpfs for the volumes that must never reach a disk.
+    /// One tmpfs, for what a reboot ends and what must never reach a disk.
     pub(crate) fn memory(&self) -> PathBuf {
         self.0.join("memory")
     }
 
-    fn cgroup_record(&self) -> PathBuf {
-        self.0.join("cgroup.json")
+    /// What is in memory and is no pod's. No tenant's name begins so.
+    fn own_memory(&self, name: &str) -> PathBuf {
+        self.memory().join(format!("+{name}"))
+    }
+
+    /// A record at `disk`, whose copy in memory is called `name`.
+    pub(crate) fn twin(&self, name: &str, disk: PathBuf) -> Twin {
+        Twin { memory: self.own_memory(&format!("{name}.json")), disk }
+    }
+
+    fn cgroup_record(&self) -> Twin {
+        self.twin("cgroup", self.0.join("cgroup.json"))
+    }
+
+    fn claim_cgroup(&self) -> Result<Cgroup, Fault> {
+        let record = self.cgroup_record();
+        let is_known = Cgroup::load_live(&record.memory).is_some_and(|known| known.exists());
+        let path = if is_known { &record.memory } else { &record.disk };
+        let cgroup = Cgroup::claim(path, &format!("berth-{}", self.tag()), "daemon")?;
+        record.ensure(&cgroup).or_fault(Code::StateUnusable, || "cannot record berth's cgroup")?;
+        Ok(cgroup)
     }
 
     /// Whether a daemon has taken things from the host, and has not given them back.
     pub(crate) fn is_claimed(&self) -> bool {
-        self.cgroup_record().exists()
+        self.cgroup_record().disk.exists()
     }
 
     /// Marks this node's links, rules, cgroup and image leases on the host.
@@ -115,6 +136,8 @@ pub struct Node {
     pub(crate) name: String,
     pub(crate) address: Ipv4Addr,
     pub(crate) capacity: Capacity,
+    /// For each pod, so that one that forks without end stops short of all others' needs.
+    pub(crate) pod_max_pids: i64,
     pub(crate) folder: NodeFolder,
     pub(crate) dns: DnsSettings,
     pub(crate) runtime: Runtime,
@@ -139,8 +162,7 @@ impl Node {
             folder,
             name,
             address,
-            max_pods,
-            dns,
+            max_pods, pod_max_pids, dns,
             eviction,
             store,
             registries,
@@ -157,13 +179,15 @@ impl Node {
             })?;
 
         let origin = Cgroup::current().ok();
-        let cgroup =
-            Cgroup::claim(&folder.cgroup_record(), &format!("berth-{}", folder.tag()), "daemon")?;
-        Qos::create_cgroups(&pods_cgroup(&cgroup, &TenantName::system()))
-            .or_fault(Code::CgroupUnusable, || "cannot create the pods' cgroups")?;
         mount_memory(&folder.memory())
             .or_fault(Code::StateUnusable, || format!("cannot mount a tmpfs in {shown}"))?;
-        let runtime = Runtime::open(&folder.runtime(), cgroup.child("keeper")).await?;
+        let cgroup = folder.claim_cgroup()?;
+        Qos::create_cgroups(&pods_cgroup(&cgroup, &TenantName::system()))
+            .or_fault(Code::CgroupUnusable, || "cannot create the pods' cgroups")?;
+        berth_state::remove_unfinished(&folder.memory());
+        berth_state::remove_unfinished(&folder.0);
+        let bundles = folder.own_memory("bundles");
+        let runtime = Runtime::open(&folder.runtime(), &bundles, cgroup.child("keeper")).await?;
 
         let pull_namespace = pull_namespace.map(Namespace::open).transpose()?;
         // Held until the process ends, so that whoever gets it next knows that this one is gone.
@@ -174,7 +198,8 @@ impl Node {
             name: name.unwrap_or_else(host::name),
             address,
             capacity: Capacity::measure(&folder.0, max_pods, &thresholds.unwrap_or_default()),
-            images: Images {
+            pod_max_pids: pod_max_pids.unwrap_or_else(|| host::share_of_process_ids(8)),
+images: Images {
                 store,
                 registries,
                 docker_config,
@@ -229,7 +254,8 @@ impl Node {
         let network = async { Vpc::remove(&Namespace::current()?, &self.folder.tag()).await }.await;
         let cgroup = (self.origin.as_ref().map_or(Ok(()), Cgroup::enter))
             .or_else(|_| self.cgroup.leave())
-            .and_then(|()| Cgroup::release(&self.folder.cgroup_record()))
+            .and_then(|()| self.cgroup.destroy())
+.and_then(|()| self.folder.cgroup_record().remove())
             .or_fault(Code::CgroupUnusable, || "cannot remove the node's cgroup");
         let memory = berth_runtime::unmount(&self.folder.memory())
             .or_fault(Code::StateUnusable, || "cannot unmount the node's tmpfs");

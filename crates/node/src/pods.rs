@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use berth_runtime::Runtime;
-use berth_state::Record;
+
 use tokio::sync::watch;
 
 use crate::key::{PodKey, TenantName};
@@ -74,7 +74,7 @@ impl Pods {
     pub fn recover(folder: &NodeFolder, runtime: &Runtime) -> Self {
         let mut recovered = BTreeMap::new();
         for pod in PodFolder::all(folder) {
-            match Observed::load(&pod.record()) {
+            match pod.record().load::<Observed>() {
                 Ok(Some(stored)) => {
                     let mut observed = stored.value;
                     if !stored.this_boot {
@@ -159,7 +159,7 @@ impl Pods {
     pub fn set_aside(&self, folder: &NodeFolder, tenant: &TenantName) {
         let _turn = self.admission();
         for (key, _) in self.of(tenant) {
-            if let Ok(Some(stored)) = Observed::load(&PodFolder::of(folder, &key).record()) {
+            if let Ok(Some(stored)) = PodFolder::of(folder, &key).record().load() {
                 self.recovered().insert(key.clone(), stored.value);
             }
             self.remove(&key);

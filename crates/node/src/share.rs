@@ -81,7 +81,7 @@ pub fn enforce_quota(tenant: &Tenant) -> io::Result<()> {
     let quota = quota(tenant);
     let limits = [
         // So that no one tenant can leave the others without processes.
-        json!({"pids": {"limit": host::process_ids().map_or(-1, |ids| ids.capacity.cast_signed() / 4)}}),
+        json!({"pids": {"limit": host::share_of_process_ids(4)}}),
         json!({"memory": {"limit": quota.of("memory").unwrap_or(-1)}}),
         json!({"cpu": {"period": 100_000, "quota": quota.of("cpu").map_or(-1, |millis| millis.min(1 << 36) * 100)}}),
     ];

@@ -87,10 +87,10 @@ fn last_words(setup: &Setup) -> Option<String> {
 
 /// The container's files as it left them, with its volumes, in the calling thread's own namespace.
 fn mount_again(folder: &Folder, setup: &Setup, spec: &Spec) -> Option<PathBuf> {
-    let copy = Folder::at(folder.path().join("autopsy"));
+    let copy = Folder::at(folder.disk().join("autopsy"));
     _ = berth_state::remove_tree(copy.path());
     copy.create_root().ok()?;
-    let layers = [&setup.layers[..], &[folder.path().join(Folder::UPPER)]].concat();
+    let layers = [&setup.layers[..], &[folder.disk().join(Folder::UPPER)]].concat();
     let volumes = mounts::volumes_to_read(spec).ok()?;
     mounts::attach(&Root::mount(&copy, &layers, None).ok()?, volumes).ok()?;
     Some(copy.path().join(Folder::ROOT))

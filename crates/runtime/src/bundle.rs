@@ -1,4 +1,4 @@
-//! A container on disk: an OCI bundle, what the spec leaves unsaid, and the record of its run.
+//! A container's files: an OCI bundle, what the spec leaves unsaid, and the record of its run.
 
 use std::fmt;
 use std::fs::{self, DirBuilder};
@@ -125,23 +125,44 @@ impl Record for Run {
 
 /// The files of one container.
 #[derive(Clone, Debug)]
-pub(crate) struct Folder(PathBuf);
+pub(crate) struct Folder {
+    /// In memory, so that no launch waits on the disk and no exit is lost to a full one.
+    bundle: PathBuf,
+    /// What the container writes to its root. It is made first and removed last.
+    disk: PathBuf,
+}
 
 impl Folder {
     pub const ROOT: &str = "rootfs";
     pub const UPPER: &str = "upper";
     pub const WORK: &str = "work";
+    const BUNDLES: &str = "bundles";
 
     pub fn of(runtime: &Path, id: &ContainerId) -> Self {
-        Self(Self::parent(runtime).join(id.as_str()))
+        let bundle = runtime.join(Self::BUNDLES).join(id.as_str());
+        Self { bundle, disk: Self::parent(runtime).join(id.as_str()) }
     }
 
+    /// One with both parts in the same place, for a root that no container runs in.
     pub fn at(path: PathBuf) -> Self {
-        Self(path)
+        Self { bundle: path.clone(), disk: path }
     }
 
     pub fn parent(runtime: &Path) -> PathBuf {
         runtime.join("containers")
+    }
+
+    /// Has the bundles under `runtime` kept in `memory`, by a link that the keeper follows too.
+    pub fn keep_bundles_in(runtime: &Path, memory: &Path) -> io::Result<()> {
+        let (link, memory) = (runtime.join(Self::BUNDLES), std::path::absolute(memory)?);
+        for folder in [runtime, &memory] {
+            DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+        }
+        if fs::read_link(&link).is_ok_and(|target| target == memory) {
+            return Ok(());
+        }
+        berth_state::remove_tree(&link)?;
+        std::os::unix::fs::symlink(memory, link)
     }
 
     /// Every container that has a folder under `runtime`.
@@ -151,35 +172,42 @@ impl Folder {
     }
 
     pub fn path(&self) -> &Path {
-        &self.0
+        &self.bundle
+    }
+
+    pub fn disk(&self) -> &Path {
+        &self.disk
     }
 
     pub fn fifo(&self, stream: Stream) -> PathBuf {
-        self.0.join(stream.name())
+        self.bundle.join(stream.name())
     }
 
     pub fn setup(&self) -> Option<Setup> {
-        Setup::load_live(&self.0.join("setup.json"))
+        Setup::load_live(&self.bundle.join("setup.json"))
     }
 
     pub fn run(&self) -> Option<Run> {
-        Run::load_live(&self.0.join("run.json"))
+        Run::load_live(&self.bundle.join("run.json"))
     }
 
-    pub fn record(&self, run: &Run) {
-        if let Err(error) = run.save(&self.0.join("run.json")) {
-            tracing::warn!("{}", berth_fault::chain(&error));
-        }
+    pub fn record(&self, run: &Run) -> io::Result<()> {
+        run.save(&self.bundle.join("run.json")).map_err(io::Error::other)
+    }
+
+    /// For a launch that failed before the program began.
+    pub fn forget_run(&self) {
+        _ = fs::remove_file(self.bundle.join("run.json"));
     }
 
     pub fn spec(&self) -> io::Result<Spec> {
-        Ok(serde_json::from_slice(&fs::read(self.0.join("config.json"))?)?)
+        Ok(serde_json::from_slice(&fs::read(self.bundle.join("config.json"))?)?)
     }
 
     pub fn create(&self, bundle: Bundle) -> Result<(), Fault> {
         let Bundle { mut spec, layers, cgroup, log, input, runtime } = bundle;
         if runtime.is_some() {
-            crate::launch::delegate::adapt(&mut spec, &self.0);
+            crate::launch::delegate::adapt(&mut spec, &self.bundle);
         }
         let setup = Setup {
             layers,
@@ -192,7 +220,7 @@ impl Folder {
         };
         // The record comes before the cgroup, so that `remove` finds whatever a crash left.
         self.write_files(&spec, &setup)
-            .or_fault(Code::StateUnusable, || format!("cannot write {}", self.0.display()))?;
+            .or_fault(Code::StateUnusable, || format!("cannot write {}", self.disk.display()))?;
 
         let resources = spec.linux().as_ref().and_then(|linux| linux.resources().as_ref());
         let make_cgroup = || {
@@ -209,12 +237,14 @@ impl Folder {
 
     /// Makes the folders that the overlay of its root takes.
     pub fn create_root(&self) -> io::Result<()> {
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
-        for name in [Self::ROOT, Self::UPPER, Self::WORK] {
-            fs::create_dir(self.0.join(name))?;
+        let mut private = DirBuilder::new();
+        private.recursive(true).mode(0o700).create(&self.disk)?;
+        private.create(self.bundle.join(Self::ROOT))?;
+        for name in [Self::UPPER, Self::WORK] {
+            fs::create_dir(self.disk.join(name))?;
         }
         // The upper folder gives the container's root its mode, whatever our umask is.
-        fs::set_permissions(self.0.join(Self::UPPER), fs::Permissions::from_mode(0o755))
+        fs::set_permissions(self.disk.join(Self::UPPER), fs::Permissions::from_mode(0o755))
     }
 
     fn write_files(&self, spec: &Spec, setup: &Setup) -> io::Result<()> {
@@ -222,8 +252,8 @@ impl Folder {
         for stream in Stream::BOTH {
             rustix::fs::mknodat(CWD, self.fifo(stream), FileType::Fifo, Mode::RWXU, 0)?;
         }
-        fs::write(self.0.join("config.json"), serde_json::to_vec(spec)?)?;
-        setup.save(&self.0.join("setup.json")).map_err(io::Error::other)
+        fs::write(self.bundle.join("config.json"), serde_json::to_vec(spec)?)?;
+        setup.save(&self.bundle.join("setup.json")).map_err(io::Error::other)
     }
 
     /// Kills what is left of the container, and removes its cgroup and files.
@@ -231,6 +261,7 @@ impl Folder {
         if let Some(setup) = self.setup() {
             setup.cgroup.destroy()?;
         }
-        berth_state::remove_tree(&self.0)
+        berth_state::remove_tree(&self.bundle)?;
+        berth_state::remove_tree(&self.disk)
     }
 }

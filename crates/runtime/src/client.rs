@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use berth_fault::{Code, Fault};
+use berth_fault::{Code, Fault, OrFault};
 use rustix::net::SocketAddrUnix;
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncReadExt, Interest};
@@ -24,7 +24,10 @@ pub struct Runtime {
 
 impl Runtime {
     /// Takes charge of the containers under `folder`, starting or upgrading their keeper.
-    pub async fn open(folder: &Path, keeper_cgroup: Cgroup) -> Result<Self, Fault> {
+    /// `memory` is a folder on a tmpfs, for what need not outlive them.
+    pub async fn open(folder: &Path, memory: &Path, keeper_cgroup: Cgroup) -> Result<Self, Fault> {
+        Folder::keep_bundles_in(folder, memory)
+            .or_fault(Code::StateUnusable, || format!("cannot write in {}", folder.display()))?;
         let runtime = Self { folder: folder.into(), keeper_cgroup: Some(keeper_cgroup.into()) };
         keeper::allow_all_descriptors().map_err(|error| runtime.unreachable(&error))?;
         runtime.match_keeper().await.map_err(|error| runtime.unreachable(&error))?;
@@ -66,7 +69,7 @@ impl Runtime {
 
     /// The folder that holds what a container has written to its root.
     pub fn writable_layer(&self, id: &ContainerId) -> PathBuf {
-        Folder::of(&self.folder, id).path().join(Folder::UPPER)
+        Folder::of(&self.folder, id).disk().join(Folder::UPPER)
     }
 
     /// Where a runtime in `folder` keeps what containers write to their roots.
@@ -81,7 +84,13 @@ impl Runtime {
 
     /// Starts a created container, and returns once its own program runs.
     pub async fn start(&self, id: &ContainerId) -> Result<Started, Fault> {
-        self.launch(&Request::Start(id.clone()), &[]).await.map(|(started, ..)| started)
+        let request = Request::Start(id.clone());
+        match self.launch(&request, &[]).await {
+            // The next keeper knows whether the one that has died had started it.
+            Err(fault) if fault.code == Code::KeeperUnreachable => self.launch(&request, &[]).await,
+            launched => launched,
+        }
+        .map(|(started, ..)| started)
     }
 
     pub(crate) async fn launch(

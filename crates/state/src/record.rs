@@ -50,11 +50,19 @@ pub trait Record: Serialize + DeserializeOwned {
     const DURABILITY: Durability;
 
     fn save(&self, path: &Path) -> Result<(), RecordError> {
-        let envelope = Envelope { version: Self::VERSION, boot: boot_id().into(), record: self };
-        serde_json::to_vec(&envelope)
-            .map_err(io::Error::from)
+        encode(self)
             .and_then(|bytes| write_atomic(path, &bytes, 0o600, Self::DURABILITY))
             .map_err(|source| RecordError::Io { path: path.into(), source })
+    }
+
+    /// Whether saving it would change nothing.
+    fn is_at(&self, path: &Path) -> bool {
+        fs::read(path).is_ok_and(|found| encode(self).is_ok_and(|bytes| bytes == found))
+    }
+
+    /// Saves it unless it is there already, which needs no room on the disk.
+    fn ensure(&self, path: &Path) -> Result<(), RecordError> {
+        if self.is_at(path) { Ok(()) } else { self.save(path) }
     }
 
     /// Reads the record, or `None` if there is no such file.
@@ -78,6 +86,10 @@ pub trait Record: Serialize + DeserializeOwned {
     fn load_live(path: &Path) -> Option<Self> {
         Self::load(path).ok().flatten().filter(|stored| stored.this_boot).map(|stored| stored.value)
     }
+}
+
+fn encode<R: Record>(record: &R) -> io::Result<Vec<u8>> {
+    Ok(serde_json::to_vec(&Envelope { version: R::VERSION, boot: boot_id().into(), record })?)
 }
 
 /// The kernel's id for this boot.
@@ -112,12 +124,22 @@ pub fn write_atomic(
     }
 }
 
+/// Removes what a killed [`write_atomic`] has left in `folder`, where no one may now be writing.
+pub fn remove_unfinished(folder: &Path) {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let name = entry.file_name();
+        if name.to_str().is_some_and(|name| name.starts_with('.') && name.ends_with(".tmp")) {
+            _ = fs::remove_file(entry.path());
+        }
+    }
+}
+
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use super::*;
 
     #[derive(Debug, PartialEq, Serialize, Deserialize)]
-    struct Count(u32);
+    pub struct Count(pub u32);
 
     impl Record for Count {
         const VERSION: u32 = 1;

@@ -73,6 +73,10 @@ pub struct Args {
     /// How many pods the node takes
     #[arg(long, value_name = "COUNT", default_value_t = 250)]
     max_pods: u32,
+    /// How many processes and threads a pod may have, or -1 [default: an eighth of the host's]
+    #[arg(long, env = "BERTH_POD_MAX_PIDS", value_name = "COUNT", allow_negative_numbers = true)]
+    #[arg(value_parser = clap::value_parser!(i64).range(-1..=1 << 22))]
+    pod_max_pids: Option<i64>,
     /// When to evict pods, such as memory.available<500Mi,nodefs.available<5%
     #[arg(long, env = "BERTH_EVICTION_HARD", value_name = "THRESHOLDS")]
     eviction_hard: Option<Thresholds>,
@@ -145,7 +149,8 @@ pub async fn run(args: Args, context: &Context) -> anyhow::Result<()> {
             folder: folder.clone(),
             name: name.clone(),
             address,
-            max_pods: args.max_pods,
+            pod_max_pids: args.pod_max_pids,
+max_pods: args.max_pods,
             dns: DnsSettings {
                 address: args.cluster_dns,
                 domain: args.cluster_domain.clone(),

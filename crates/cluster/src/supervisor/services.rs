@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
@@ -11,6 +12,7 @@ use berth_fault::{Code, Fault, OrFault};
 use berth_state::{ProcessId, Record};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
+use rustix::process::Signal;
 use tokio::process::{Child, Command};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -31,6 +33,8 @@ const FIRST_BACK_OFF: Duration = Duration::from_millis(100);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(30);
 /// A program that ran for this long was healthy, whatever came before.
 const HEALTHY_RUN: Duration = Duration::from_secs(60);
+/// The same for one that did not fail by itself.
+const HEALTHY_UNTIL_KILLED: Duration = Duration::from_millis(500);
 
 /// Dropping it kills them.
 pub struct Services {
@@ -156,7 +160,8 @@ impl Service {
             if is_last_run.is_cancelled() {
                 return;
             }
-            pause = back_off(pause, began.elapsed());
+            let was_killed = status.as_ref().is_ok_and(|it| it.signal() == Some(Signal::KILL.as_raw()));
+            pause = back_off(pause, began.elapsed(), was_killed);
             tracing::warn!("{name} ended ({}); starting it again in {pause:?}", describe(status));
             sleep(pause).await;
             child = spawn(&mut command, &record);
@@ -174,8 +179,8 @@ fn spawn(command: &mut Command, record: &Path) -> io::Result<Child> {
     Ok(child)
 }
 
-fn back_off(previous: Duration, ran_for: Duration) -> Duration {
-    if ran_for >= HEALTHY_RUN {
+fn back_off(previous: Duration, ran_for: Duration, was_killed: bool) -> Duration {
+    if ran_for >= if was_killed { HEALTHY_UNTIL_KILLED } else { HEALTHY_RUN } {
         return FIRST_BACK_OFF;
     }
     (previous * 2).clamp(FIRST_BACK_OFF, LONGEST_BACK_OFF)
@@ -191,12 +196,13 @@ mod tests {
 
     #[test]
     fn back_off_doubles_to_a_limit_and_a_healthy_run_resets_it() {
-        let crash = |pause: &Duration| Some(back_off(*pause, Duration::from_secs(1)));
+        let crash = |pause: &Duration| Some(back_off(*pause, Duration::from_secs(1), false));
         let pauses = std::iter::successors(Some(Duration::ZERO), crash).skip(1).take(11);
         assert_eq!(
             pauses.map(|pause| pause.as_millis()).collect::<Vec<_>>(),
             [100, 200, 400, 800, 1600, 3200, 6400, 12_800, 25_600, 30_000, 30_000]
         );
-        assert_eq!(back_off(LONGEST_BACK_OFF, HEALTHY_RUN), FIRST_BACK_OFF);
+        assert_eq!(back_off(LONGEST_BACK_OFF, HEALTHY_RUN, false), FIRST_BACK_OFF);
+        assert_eq!(back_off(LONGEST_BACK_OFF, Duration::from_secs(1), true), FIRST_BACK_OFF);
     }
 }

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use berth_runtime::Sandbox;
-use berth_state::Record;
+use berth_state::Twin;
 
 use super::Observed;
 use crate::key::{PodKey, TenantName};
@@ -16,6 +16,7 @@ use crate::node::NodeFolder;
 pub struct PodFolder {
     disk: PathBuf,
     memory: PathBuf,
+    record: Twin,
 }
 
 impl PodFolder {
@@ -24,7 +25,9 @@ impl PodFolder {
     }
 
     fn named(node: &NodeFolder, name: &Path) -> Self {
-        Self { disk: node.pods().join(name), memory: node.memory().join(name) }
+        let disk = node.pods().join(name);
+        let record = node.twin(&format!("pod.{}", name.display()), disk.join("pod.json"));
+        Self { disk, memory: node.memory().join(name), record }
     }
 
     pub fn all(node: &NodeFolder) -> Vec<Self> {
@@ -48,9 +51,9 @@ impl PodFolder {
         &self.disk
     }
 
-    pub fn record(&self) -> PathBuf {
-        self.disk.join("pod.json")
-    }
+    pub fn record(&self) -> &Twin {
+ &self.record
+}
 
     pub fn namespaces(&self) -> Sandbox {
         Sandbox::at(self.memory.join("namespaces"))
@@ -101,7 +104,7 @@ impl PodFolder {
 
     /// The logs that are here, each after a name that says whose it is.
     pub fn named_logs(&self) -> Vec<(PathBuf, PathBuf)> {
-        let Ok(Some(stored)) = Observed::load(&self.record()) else { return Vec::new() };
+        let Ok(Some(stored)) = self.record.load() else { return Vec::new() };
         let Observed { key, containers, .. } = stored.value;
         let pod = PathBuf::from(format!("{}_{}", key.namespace, key.name));
         let mut logs = Vec::new();
@@ -130,7 +133,8 @@ impl PodFolder {
 
     pub fn remove(&self) -> io::Result<()> {
         self.clear()?;
-        berth_state::remove_tree(&self.disk)
+self.record.remove()?;
+ berth_state::remove_tree(&self.disk)
     }
 }
 

@@ -10,6 +10,7 @@ mod names;
 mod observed;
 mod plan;
 mod progress;
+mod recorder;
 mod reporter;
 mod resize;
 mod resolver;

@@ -1,4 +1,4 @@
-//! A pod as it is. This is also its record on disk, written before each step that makes something,
+//! A pod as it is. This is also its record, written before each step that makes something,
 //! so that a new daemon can find all of it. What is only in flight is left out.
 
 use std::collections::BTreeMap;

@@ -40,6 +40,9 @@ pub async fn create(
             .create_branch()
             .and_then(|()| cgroup.limit(&Allowance::of_pod(&here.desired).to_oci())))
         .or_fault(Code::CgroupUnusable, || "cannot create the pod's cgroup")?;
+        cgroup
+            .limit_processes(here.node().pod_max_pids)
+            .or_fault(Code::CgroupUnusable, || "cannot limit the pod's processes")?;
         let layout = Layout {
             namespaces: &namespaces(&here.desired),
             ids,

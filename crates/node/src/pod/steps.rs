@@ -1,5 +1,5 @@
 //! Carries out the planner's steps. `begin` changes the state and describes the work, `spawn` starts
-//! the work once that state is on disk, and `take` changes the state again when it is over.
+//! the work once that state is recorded, and `take` changes the state again when it is over.
 
 use std::sync::Arc;
 

@@ -4,8 +4,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use berth_fault::{Code, Fault, OrFault};
-use berth_state::Record;
+
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::PodStatus;
 use tokio::sync::{mpsc, watch};
@@ -13,6 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::observed::{Observed, Sandbox};
 use super::plan::{Step, plan};
+use super::recorder::Recorder;
 use super::reporter::{self, Reporter};
 use super::steps::{Job, Outcome, Slot};
 use super::{Desired, Inputs, PodContext, PodFolder, sandbox, status};
@@ -34,8 +34,7 @@ pub(super) struct Worker {
     pub tasks: HashMap<Slot, AbortOnDropHandle<()>>,
     pub outcomes: mpsc::UnboundedSender<Outcome>,
     reporter: Reporter,
-    /// The record as it was last written.
-    saved: Vec<u8>,
+    recorder: Recorder,
 }
 
 /// Looks after a pod until it has been deleted and nothing of it is left.
@@ -64,7 +63,7 @@ pub async fn run(
         prepared: HashMap::new(),
         tasks: HashMap::new(),
         outcomes,
-        saved: Vec::new(),
+        recorder: Recorder::default(),
     };
     worker.want(desired);
     worker.adopt().await;
@@ -83,7 +82,8 @@ pub async fn run(
         if finished {
             return worker.finish().await;
         }
-        let recorded = worker.save().await;
+        let recorded = worker.recorder.note(&worker.folder, &worker.observed).await;
+        worker.recorder.keep(&worker.folder, &worker.desired, &worker.observed).await;
         jobs.into_iter().for_each(|job| worker.spawn(job, &recorded));
         if !settled {
             continue;
@@ -154,7 +154,7 @@ impl Worker {
     async fn adopt(&mut self) {
         // A folder with no record in it: whatever the pod had may still be there.
         if self.folder.path().exists()
-            && Observed::load(&self.folder.record()).ok().flatten().is_none()
+            && self.folder.record().load::<Observed>().ok().flatten().is_none()
         {
             self.observed.sandbox = Sandbox::Partial;
         }
@@ -194,26 +194,6 @@ impl Worker {
             );
             self.reporter.publish(status);
         }
-    }
-
-    /// Writes the record, if it has changed.
-    async fn save(&mut self) -> Result<(), Fault> {
-        let bytes = serde_json::to_vec(&self.observed).unwrap_or_default();
-        if bytes == self.saved {
-            return Ok(());
-        }
-        let (observed, folder, first) =
-            (self.observed.clone(), self.folder.clone(), self.saved.is_empty());
-        blocking(move || {
-            if first {
-                _ = std::fs::create_dir(folder.path());
-            }
-            observed.save(&folder.record())
-        })
-        .await
-        .or_fault(Code::StateUnusable, || "cannot write the pod's record")?;
-        self.saved = bytes;
-        Ok(())
     }
 
     async fn finish(self) {

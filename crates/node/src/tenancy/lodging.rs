@@ -12,7 +12,7 @@ use berth_fault::{Code, Fault, OrFault};
 use berth_network::Namespace;
 use berth_network::tenant::Router;
 use berth_runtime::{Layout, Sandbox};
-use berth_state::{Durability, Record};
+use berth_state::{Durability, Record, Twin};
 use berth_tenancy::TenantId;
 use futures::FutureExt;
 use serde::{Deserialize, Serialize};
@@ -135,7 +135,10 @@ impl Record for Premises {
     const DURABILITY: Durability = Durability::Durable;
 }
 
-const RECORD: &str = "tenant.json";
+fn record(node: &NodeFolder, tenant: &str) -> Twin {
+    let disk = node.path().join("tenants").join(tenant).join("tenant.json");
+    node.twin(&format!("tenant.{tenant}"), disk)
+}
 
 /// For the records of a tenant as a whole.
 pub fn folder(node: &NodeFolder, tenant: &TenantName) -> PathBuf {
@@ -148,8 +151,8 @@ pub fn folder(node: &NodeFolder, tenant: &TenantName) -> PathBuf {
 impl Premises {
     pub fn all(node: &Node) -> Vec<Self> {
         let entries = std::fs::read_dir(node.folder.path().join("tenants")).into_iter().flatten();
-        let records =
-            entries.flatten().filter_map(|entry| Self::load(&entry.path().join(RECORD)).ok()?);
+        let load = |name: &str| record(&node.folder, name).load::<Self>().ok()?;
+        let records = entries.flatten().filter_map(|entry| load(entry.file_name().to_str()?));
         let mut all: Vec<_> = records.map(|stored| stored.value).collect();
         all.sort_by(|a, b| a.tenant.cmp(&b.tenant));
         all
@@ -176,7 +179,8 @@ impl Premises {
     fn furnish(&self, node: &Node) -> io::Result<()> {
         let folder = folder(&node.folder, &self.tenant);
         std::fs::create_dir_all(&folder)?;
-        self.save(&folder.join(RECORD)).map_err(io::Error::other)?;
+        berth_state::remove_unfinished(&folder);
+record(&node.folder, self.tenant.as_str()).ensure(self).map_err(io::Error::other)?;
         resources::Qos::create_cgroups(&resources::pods_cgroup(&node.cgroup, &self.tenant))?;
         let layout =
             Layout { namespaces: &NETWORK, ids: None, hostname: "", sysctls: <_>::default() };
@@ -209,7 +213,8 @@ impl Premises {
         let folders =
             [provisioned::folder(&node.folder, &self.tenant), folder(&node.folder, &self.tenant)];
         (folders.iter().try_for_each(|folder| berth_state::remove_tree(folder)))
-            .or_fault(Code::StateUnusable, || "cannot remove its volumes")
+            .and_then(|()| record(&node.folder, self.tenant.as_str()).remove())
+.or_fault(Code::StateUnusable, || "cannot remove its volumes")
     }
 
     /// No pod's folder has such a name.

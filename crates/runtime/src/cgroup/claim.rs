@@ -32,7 +32,7 @@ impl Cgroup {
             }
             None => Self::choose(name).map_err(unusable)?,
         };
-        subtree.save(record).or_fault(Code::StateUnusable, || "cannot record berth's cgroup")?;
+        subtree.ensure(record).or_fault(Code::StateUnusable, || "cannot record berth's cgroup")?;
         let leaf = subtree.child(leaf);
         // The move comes first: v2 delegates no controller from a cgroup that holds a process.
         (subtree.create().and_then(|()| leaf.create()))

@@ -28,6 +28,14 @@ impl Cgroup {
         Ok(())
     }
 
+    /// Bounds the processes and threads in it, if the host can. A negative `limit` lifts that.
+    pub fn limit_processes(&self, limit: i64) -> io::Result<()> {
+        match self.path_of("pids.max").map(|file| write(&file, &or_max(limit))) {
+            Ok(Err(error)) if error.kind() != io::ErrorKind::NotFound => Err(error),
+            _ => Ok(()),
+        }
+    }
+
     /// All of berth's cgroups have the same period.
     fn has_tighter_ancestor(&self, quota: &str) -> bool {
         let quotas = self.folder("cpu").into_iter().flat_map(|own| own.ancestors().skip(1));

@@ -69,17 +69,6 @@ pub struct Container {
 }
 
 impl Container {
-    pub fn started(
-        prepared: Prepared,
-        started: Started,
-        terminal: Option<OwnedFd>,
-        poller: &Poller,
-        key: Key,
-    ) -> Self {
-        prepared.folder.record(&Run { started, exit: None });
-        Self::new(prepared, started, terminal, poller, key)
-    }
-
     /// Takes over a container that an earlier keeper started. `None` if there is nothing to keep.
     pub fn adopt(
         id: ContainerId,
@@ -103,8 +92,7 @@ impl Container {
         Ok(Some(container))
     }
 
-    fn new(
-        prepared: Prepared,
+    pub fn new( prepared: Prepared,
         started: Started,
         terminal: Option<OwnedFd>,
         poller: &Poller,
@@ -193,7 +181,9 @@ impl Container {
         self.log.flush(at);
         let out_of_memory = code != Some(0) && self.setup.cgroup.was_out_of_memory();
         let exit = Exit { code, out_of_memory, at };
-        self.folder.record(&Run { started: self.started, exit: Some(exit) });
+        if let Err(error) = self.folder.record(&Run { started: self.started, exit: Some(exit) }) {
+            tracing::warn!("{}", berth_fault::chain(&error));
+        }
         for client in self.waiters.iter().chain(&self.followers) {
             tell(client, &Reply::Exited(exit));
         }

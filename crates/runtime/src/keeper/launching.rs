@@ -4,15 +4,17 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use berth_fault::Fault;
+use berth_fault::{Code, Fault};
 use berth_state::ProcessId;
 use jiff::Timestamp;
+use rustix::net::SendFlags;
 use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::process::Signal;
 
 use super::container::{Prepared, open_fifo};
 use super::poller::{Key, Poller, Token, Watched};
 use super::tell;
-use crate::bundle::Folder;
+use crate::bundle::{Folder, Run};
 use crate::launch::{self, Child, Report, Target};
 use crate::log::Stream;
 use crate::protocol::{self, Reply};
@@ -26,7 +28,7 @@ pub struct Launching {
     purpose: Purpose,
     /// The child's end closes when it executes its program, or dies.
     reports: Watched,
-    process: ProcessId,
+    started: Started,
     terminal: Option<OwnedFd>,
     failure: Option<Fault>,
 }
@@ -102,14 +104,32 @@ impl Launching {
     }
 
     fn new(purpose: Purpose, process: ProcessId, reports: Watched) -> Self {
-        Self {
+        let mut launch = Self {
             clients: Vec::new(),
             ended: Vec::new(),
             purpose,
             reports,
-            process,
+            started: Started { process, at: Timestamp::now() },
             terminal: None,
             failure: None,
+        };
+        launch.record();
+        launch
+    }
+
+    /// Records the process, which waits for that, and then lets it go on or ends it.
+    fn record(&mut self) {
+        let recorded = match &self.purpose {
+            Purpose::Container(it) => it.folder.record(&Run { started: self.started, exit: None }),
+            Purpose::Command => Ok(()),
+        };
+        match recorded {
+            Ok(()) => _ = rustix::net::send(&self.reports, &[0], SendFlags::NOSIGNAL),
+            Err(error) => {
+                let fault = Fault::new(Code::StateUnusable, "cannot record the container");
+                self.failure = Some(fault.caused_by(&error));
+                self.started.process.signal(Signal::KILL);
+            }
         }
     }
 
@@ -125,7 +145,9 @@ impl Launching {
                 Ok((Report::Failed(fault), _)) => self.failure = Some(fault),
                 // If it has been reaped already, no start time can match, which is as it should be.
                 Ok((Report::Became(pid), _)) => {
-                    self.process = ProcessId::of(pid).unwrap_or(ProcessId { pid, start_time: 0 });
+                    self.started.process =
+                        ProcessId::of(pid).unwrap_or(ProcessId { pid, start_time: 0 });
+                    self.record();
                 }
                 Err(error) => return error.kind() != io::ErrorKind::WouldBlock,
             }
@@ -134,18 +156,19 @@ impl Launching {
 
     /// Tells the clients of a failure, or returns the success.
     pub fn conclude(self) -> Option<Outcome> {
-        let Self { clients, ended, purpose, process, terminal, failure, .. } = self;
+        let Self { clients, ended, purpose, started, terminal, failure, .. } = self;
         if let Some(fault) = failure {
+            if let Purpose::Container(prepared) = purpose {
+                prepared.folder.forget_run();
+            }
             let reply = Reply::Failed(fault);
             clients.iter().for_each(|client| tell(client, &reply));
             return None;
         }
-        let ended = ended.iter().find(|(pid, _)| *pid == process.pid).map(|&(_, code)| code);
+        let ended = ended.iter().find(|(pid, _)| *pid == started.process.pid).map(|&(_, code)| code);
         Some(Outcome {
             purpose,
-            started: Started { process, at: Timestamp::now() },
-            terminal,
-            ended,
+            started, terminal, ended,
             clients,
         })
     }
@@ -175,6 +198,7 @@ fn fork(
         .and(errors.map_or(Ok(()), rustix::stdio::dup2_stderr));
     sys::live_as_child(theirs.as_fd(), |reports| {
         let child = Child { one_thread: one, reports };
+        child.await_record();
         let fault = match redirected {
             Ok(()) => body(child),
             Err(error) => launch::failed("cannot connect the process's output", &error),

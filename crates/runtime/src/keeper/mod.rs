@@ -1,7 +1,7 @@
 //! The keeper: one small, single-threaded process that forks every container of a node, writes
 //! their logs and records their exits.
 //!
-//! It never waits on anything but its poller. All that it knows is also on disk, so a new keeper
+//! It never waits on anything but its poller. All that it knows is also in files, so a new keeper
 //! adopts the containers of a dead one, and loses only their exit codes, terminals and inputs.
 
 mod container;
@@ -255,7 +255,7 @@ impl Keeper {
             Purpose::Container(prepared) => {
                 self.containers.insert(
                     key,
-                    Container::started(*prepared, started, terminal, &self.poller, key),
+                    Container::new(*prepared, started, terminal, &self.poller, key),
                 );
                 clients.iter().for_each(|client| tell(client, &reply));
             }

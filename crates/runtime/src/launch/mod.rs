@@ -46,6 +46,16 @@ pub struct Child<'a> {
     pub reports: BorrowedFd<'a>,
 }
 
+impl Child<'_> {
+    /// Waits until the keeper has recorded this process, and exits if the keeper dies instead. So
+    /// no program runs that the next keeper would not know of, and start again.
+    pub fn await_record(self) {
+        if rustix::io::retry_on_intr(|| rustix::io::read(self.reports, &mut [0; 8])) != Ok(1) {
+            sys::exit(1);
+        }
+    }
+}
+
 /// A command, and the running container to run it in.
 pub struct Target {
     pub folder: Folder,
@@ -193,6 +203,7 @@ fn continue_in_sibling(child: Child<'_>) -> Result<(), Fault> {
         _ = protocol::send(child.reports, &Report::Became(sibling.as_raw_pid()), &[]);
         sys::exit(0);
     }
+    child.await_record();
     Ok(())
 }
 

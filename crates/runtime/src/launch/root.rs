@@ -69,7 +69,7 @@ impl Root {
         let mut lower =
             layers.iter().rev().map(|layer| open(layer)).collect::<Result<Vec<_>, _>>()?;
         let (upper, work) =
-            (open(&folder.path().join(Folder::UPPER))?, open(&folder.path().join(Folder::WORK))?);
+            (open(&folder.disk().join(Folder::UPPER))?, open(&folder.disk().join(Folder::WORK))?);
         if let Some(users) = users {
             for layer in &mut lower {
                 *layer = mounts::idmapped(layer, users).step("map the ids of the image")?;
@@ -92,7 +92,7 @@ impl Root {
         let target = folder.path().join(Folder::ROOT);
         rustix::process::chdir("/proc/self/fd").step("enter /proc/self/fd")?;
         mount::mount("overlay", &target, "overlay", MountFlags::empty(), &*options)
-            .map_err(|error| no_overlay(folder.path(), error))?;
+            .map_err(|error| no_overlay(folder.disk(), error))?;
         open(&target).map(Self)
     }
 

@@ -170,7 +170,7 @@ fn the_daemons_own_logs_are_bounded() {
         crate::host::succeeded(crate::host::feed(apply.env("BERTH_LOG", "debug"), manifest));
         host.await_running("chatty");
         // The keeper complains when it cannot record an exit.
-        let containers = host.state.join("run/runtime/containers");
+        let containers = host.state.join("run/memory/+bundles");
         berth_rig::sh(&format!("mount --bind -o ro {0} {0}", containers.display()));
         crate::host::kill(&["sleep", "600"]);
         for (log, words) in [(daemon, "CreateSandbox"), (keeper, "run.json")] {
