@@ -44,7 +44,7 @@ def measure(seconds: float) -> Object:
     }
     return {
         "pss_mib": pss_mib(processes),
-        "cpu_percent": round(100 * cpu_seconds / elapsed, 2),
+        "cpu_percent": round(100 * cpu_seconds / elapsed, 3),
         "processes": {
             name: {"count": len(group), "pss_mib": pss_mib(group)}
             for name, group in by_name.items()
@@ -65,9 +65,11 @@ def node_processes() -> Iterator[Process]:
             elif name not in STOCK and not name.startswith("berth"):
                 continue
             pss = re.search(r"^Pss: +(\d+)", (folder / "smaps_rollup").read_text(), re.MULTILINE)
-            # Fields 14 to 17: user and system time, its own and its reaped children's.
-            ticks = (folder / "stat").read_text().rpartition(")")[2].split()[11:15]
-        except (FileNotFoundError, ProcessLookupError):
+            # Fields 16 and 17: the time of its reaped children, such as plugins.
+            ticks = (folder / "stat").read_text().rpartition(")")[2].split()[13:15]
+            # What clock_getcpuclockid(3) gives. An idle berth uses less than a tick.
+            own_seconds = time.clock_gettime(~int(folder.name) << 3 | 2)
+        except OSError:
             continue  # it has just exited
-        cpu_seconds = sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+        cpu_seconds = own_seconds + sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
         yield Process(int(folder.name), name, int(pss[1]) if pss else 0, cpu_seconds)

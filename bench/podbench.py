@@ -23,6 +23,7 @@ import http.client
 import json
 import os
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -34,6 +35,7 @@ import footprint
 from kube import Api, Object, is_ready, summary
 
 PORT = 8080
+CRASH_PODS = 50
 now = time.monotonic
 
 
@@ -53,13 +55,17 @@ class Milestones:
             self.changed.notify_all()
             return first
 
-    def wait(self, milestone: str, pods: list[str]) -> list[float]:
+    def wait(
+        self, milestone: str, pods: list[str], enough: Callable[[Iterator[bool]], bool] = all
+    ) -> list[float]:
         with self.changed:
             times = self.times[milestone]
-            if not self.changed.wait_for(lambda: all(pod in times for pod in pods), self.timeout):
+            if not self.changed.wait_for(
+                lambda: enough(pod in times for pod in reversed(pods)), self.timeout
+            ):
                 late = [pod for pod in pods if pod not in times]
                 raise TimeoutError(f"{len(late)} pods never reached {milestone!r}: {late[:3]}")
-            return [times[pod] for pod in pods]
+            return [times[pod] for pod in pods if pod in times]
 
 
 class Bench:
@@ -97,7 +103,21 @@ class Bench:
             if options.footprint:
                 result["loaded"] = footprint.measure(options.footprint)
             result["burst"] |= self.timed(self.delete, batches, ["gone"])
+        if options.kill:
+            result["crash"] = self.crash([f"crash-{index}" for index in range(CRASH_PODS)])
         return result
+
+    def crash(self, pods: list[str]) -> Object:
+        """Kill the node once the first of `pods` is Ready, and time the rest from its restart."""
+        created = self.clients.map(self.create, pods)
+        self.milestones.wait("ready", pods, any)
+        subprocess.run(self.options.kill, shell=True, check=True)
+        list(created)
+        time.sleep(1)  # for what it had sent to arrive
+        early, began = sum(pod in self.milestones.times["ready"] for pod in pods), now()
+        subprocess.run(self.options.restart, shell=True, check=True)
+        seconds = max(self.milestones.wait("ready", pods)) - began
+        return {"ready_before": early, "ms": round(1000 * seconds, 1)}
 
     def timed(
         self, action: Callable[[str], None], batches: list[list[str]], milestones: list[str]
@@ -192,6 +212,8 @@ def parse_options() -> argparse.Namespace:
         metavar="SECONDS",
         help="watch the node's processes for this long, with no pods and after the burst",
     )
+    parser.add_argument("--kill", metavar="COMMAND", help="kills the node, in a last burst")
+    parser.add_argument("--restart", metavar="COMMAND", help="starts it again")
     parser.add_argument("--timeout", type=float, default=300, help="seconds for each wait")
     options = parser.parse_args()
     if not options.kubeconfig:

@@ -32,7 +32,7 @@ pub async fn serve(context: &Context) -> anyhow::Result<()> {
             name: None,
             address: address.unwrap_or(Ipv4Addr::LOCALHOST),
             max_pods: 1000,
- pod_max_pids: None,
+            pod_max_pids: None,
             dns: <_>::default(),
             // There is no other node for an evicted pod to go to.
             eviction: None,

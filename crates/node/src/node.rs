@@ -162,7 +162,9 @@ impl Node {
             folder,
             name,
             address,
-            max_pods, pod_max_pids, dns,
+            max_pods,
+            pod_max_pids,
+            dns,
             eviction,
             store,
             registries,
@@ -199,7 +201,7 @@ impl Node {
             address,
             capacity: Capacity::measure(&folder.0, max_pods, &thresholds.unwrap_or_default()),
             pod_max_pids: pod_max_pids.unwrap_or_else(|| host::share_of_process_ids(8)),
-images: Images {
+            images: Images {
                 store,
                 registries,
                 docker_config,
@@ -255,7 +257,7 @@ images: Images {
         let cgroup = (self.origin.as_ref().map_or(Ok(()), Cgroup::enter))
             .or_else(|_| self.cgroup.leave())
             .and_then(|()| self.cgroup.destroy())
-.and_then(|()| self.folder.cgroup_record().remove())
+            .and_then(|()| self.folder.cgroup_record().remove())
             .or_fault(Code::CgroupUnusable, || "cannot remove the node's cgroup");
         let memory = berth_runtime::unmount(&self.folder.memory())
             .or_fault(Code::StateUnusable, || "cannot unmount the node's tmpfs");

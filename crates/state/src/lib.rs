@@ -12,7 +12,9 @@ use std::path::Path;
 pub use folder::{Folder, remove_tree};
 pub use lock::Lock;
 pub use process::ProcessId;
-pub use record::{Durability, Record, RecordError, Stored, boot_id, remove_unfinished, write_atomic};
+pub use record::{
+    Durability, Record, RecordError, Stored, boot_id, remove_unfinished, write_atomic,
+};
 pub use twin::Twin;
 
 /// Eight hex digits that stand for `path` in names that the whole host shares, such as cgroups,

@@ -150,7 +150,7 @@ pub async fn run(args: Args, context: &Context) -> anyhow::Result<()> {
             name: name.clone(),
             address,
             pod_max_pids: args.pod_max_pids,
-max_pods: args.max_pods,
+            max_pods: args.max_pods,
             dns: DnsSettings {
                 address: args.cluster_dns,
                 domain: args.cluster_domain.clone(),

@@ -28,9 +28,13 @@ impl Kube {
 
     /// The same, with more flags for `berth cluster create`.
     pub fn create_with(host: &Host, flags: &[&str]) -> Self {
+        Self::bring_up(host, host.berth(&["cluster", "create", "dev"]).args(flags))
+    }
+
+    /// Runs a `command` that creates or starts the cluster `dev`.
+    pub fn bring_up(host: &Host, command: &mut Command) -> Self {
         let programs = programs(host);
-        let mut create = host.berth(&["cluster", "create", "dev"]);
-        run(create.args(flags).env("BERTH_CONTROL_PLANE_DIR", &programs));
+        run(command.env("BERTH_CONTROL_PLANE_DIR", &programs));
         Self { kubeconfig: host.state.join("clusters/dev/kubeconfig"), programs }
     }
 

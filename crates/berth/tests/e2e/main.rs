@@ -1,14 +1,18 @@
 //! End-to-end tests: the real binary and the real kubectl, each test on a sealed host of its own.
 
+mod api;
 mod cases;
+mod chaos;
 mod check;
 mod cluster_lifecycle;
 mod clusters;
 mod cni;
+mod dice;
 mod dns;
 mod doctor;
 mod download;
 mod edit_loop;
+mod endurance;
 mod explained;
 mod fabric;
 mod footprint;
@@ -20,10 +24,12 @@ mod join;
 mod kube;
 mod kubectl;
 mod machines;
+mod neighbours;
 mod policy;
 mod postgres;
 mod recovery;
 mod registries;
+mod releases;
 mod resources;
 mod run;
 mod run_services;

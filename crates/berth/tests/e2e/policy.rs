@@ -15,7 +15,7 @@ use berth_rig::{PATIENCE, eventually, sealed};
 use serde_json::{Value, json};
 
 use self::probe::{LINGER, PORTS, Station, senders};
-use self::random::Dice;
+use self::random::Dealer;
 use self::town::{NAMESPACES, Town, policy};
 use crate::host::{Host, await_field, kill};
 use crate::kube::Kube;
@@ -70,14 +70,14 @@ fn confine(name: &str, ingress: Value, egress: Value) -> Value {
 
 fn check_random_policies(town: &mut Town, seed: u64) {
     let addresses = town.stations.iter().map(|station| station.address).collect();
-    let mut dice = Dice { state: seed, addresses };
-    let policies: Vec<_> = (0..2 + dice.below(5))
-        .map(|index| policy(NAMESPACES[dice.below(3)], &format!("n{index}"), dice.spec()))
+    let mut dealer = Dealer { dice: crate::dice::Dice(seed), addresses };
+    let policies: Vec<_> = (0..2 + dealer.below(5))
+        .map(|index| policy(NAMESPACES[dealer.below(3)], &format!("n{index}"), dealer.spec()))
         .collect();
     // The second time, only labels change.
     for _ in 0..2 {
         let world = &mut town.world;
-        world.namespaces.iter_mut().chain(&mut world.pods).for_each(|each| dice.relabel(each));
+        world.namespaces.iter_mut().chain(&mut world.pods).for_each(|each| dealer.relabel(each));
         town.enact(&format!("the seed {seed}"), policies.clone());
     }
 }

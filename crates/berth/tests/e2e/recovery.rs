@@ -1,6 +1,6 @@
 //! Containers outlive the daemon and the keeper, and what a crash or a reboot leaves is put right.
 
-use berth_rig::{eventually, run, scratch, sealed, sh};
+use berth_rig::{eventually, run, sealed, sh};
 use serde_json::{Value, json};
 
 use crate::footprint::{assert_leaves, footprint};
@@ -10,14 +10,14 @@ const DAEMON: &[&str] = &["daemon"];
 const KEEPER: &[&str] = &["berth", "keeper"];
 
 /// Counts aloud until `/tmp/exit` appears, then exits with what that file holds.
-const COUNT: &str = "i=0; until [ -s /tmp/exit ]; do echo $i; i=`expr $i + 1`; sleep 0.01; done; exit `cat /tmp/exit`";
+pub const COUNT: &str = "i=0; until [ -s /tmp/exit ]; do echo $i; i=`expr $i + 1`; sleep 0.01; done; exit `cat /tmp/exit`";
 
 fn container(pod: &Value) -> &Value {
     &pod["status"]["containerStatuses"][0]
 }
 
 /// Waits for the log to grow, and checks that it has no gap.
-fn await_counting(host: &Host, name: &str) {
+pub fn await_counting(host: &Host, name: &str) {
     let lines = || {
         let log = run(&mut host.berth(&["logs", name]));
         assert!(log.lines().enumerate().all(|(index, line)| line == index.to_string()), "{log}");
@@ -28,7 +28,7 @@ fn await_counting(host: &Host, name: &str) {
 }
 
 /// Has the container exit without the help of a daemon, and waits until it has.
-fn finish(marker: &str, code: u8) {
+pub fn finish(marker: &str, code: u8) {
     let script = |pid: &u32| {
         std::fs::read_to_string(format!("/proc/{pid}/root/etc/hostname"))
             .is_ok_and(|name| name.trim() == marker)
@@ -84,30 +84,6 @@ fn a_new_keeper_takes_up_the_logs_and_never_guesses_an_exit_code() {
         finish("count", 0);
         let ended = host.await_field("count", "/status/phase", "Failed");
         assert_eq!(container(&ended)["state"]["terminated"]["reason"], "ContainerStatusUnknown");
-    });
-}
-
-#[test]
-fn another_build_upgrades_the_keeper_in_place() {
-    sealed(|| {
-        let host = Host::new();
-        host.apply(pod("count", COUNT, json!({})));
-        host.await_running("count");
-        let keeper = pids(KEEPER);
-
-        let newer = scratch().join("berth");
-        std::fs::copy(env!("CARGO_BIN_EXE_berth"), &newer).unwrap();
-        kill(DAEMON);
-        run(std::process::Command::new(&newer)
-            .arg("--state-dir")
-            .arg(&host.state)
-            .args(["get", "pods"]));
-        await_counting(&host, "count");
-        assert_eq!(pids(KEEPER), keeper);
-        sh(&format!("test /proc/{}/exe -ef {}", keeper[0], newer.display()));
-
-        finish("count", 3);
-        host.await_field("count", "/status/containerStatuses/0/state/terminated/exitCode", 3);
     });
 }
 

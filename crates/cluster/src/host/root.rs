@@ -128,8 +128,14 @@ fn shared_parts(spec: &HostSpec, points: &BTreeSet<PathBuf>) -> io::Result<Vec<(
     }
     parts.sort_by(|(one, _), (other, _)| one.cmp(other));
 
-    // A disk given to the images, say. Deeper mounts belong to the pods of `berth run`.
-    let disks = points.iter().filter(|point| point.parent() == Some(&spec.state));
+    // A disk given to the images, say, or to this node. Other mounts belong to pods of `berth run`.
+    let is_given = |point: &&PathBuf| {
+        let holds_node = spec.node_folder.starts_with(point);
+        point
+            .parent()
+            .is_some_and(|it| it == spec.state || holds_node && it.starts_with(&spec.state))
+    };
+    let disks = points.iter().filter(is_given);
     let state = std::iter::once(&spec.state).chain(disks);
     parts.extend(state.map(|point| (point.clone(), Part::Bind(point.clone()))));
     // It holds the containers' upper layers.

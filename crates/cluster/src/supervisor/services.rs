@@ -160,7 +160,8 @@ impl Service {
             if is_last_run.is_cancelled() {
                 return;
             }
-            let was_killed = status.as_ref().is_ok_and(|it| it.signal() == Some(Signal::KILL.as_raw()));
+            let was_killed =
+                status.as_ref().is_ok_and(|it| it.signal() == Some(Signal::KILL.as_raw()));
             pause = back_off(pause, began.elapsed(), was_killed);
             tracing::warn!("{name} ended ({}); starting it again in {pause:?}", describe(status));
             sleep(pause).await;

@@ -52,8 +52,8 @@ impl PodFolder {
     }
 
     pub fn record(&self) -> &Twin {
- &self.record
-}
+        &self.record
+    }
 
     pub fn namespaces(&self) -> Sandbox {
         Sandbox::at(self.memory.join("namespaces"))
@@ -133,8 +133,8 @@ impl PodFolder {
 
     pub fn remove(&self) -> io::Result<()> {
         self.clear()?;
-self.record.remove()?;
- berth_state::remove_tree(&self.disk)
+        self.record.remove()?;
+        berth_state::remove_tree(&self.disk)
     }
 }
 

@@ -42,7 +42,8 @@ impl Recorder {
     pub async fn keep(&mut self, folder: &PodFolder, desired: &Desired, observed: &Observed) {
         let containers = || observed.containers.values();
         let has_history = observed.verdict.is_some() || containers().any(|it| it.run.is_some());
-        let is_passing = desired.deletion.is_some() || containers().any(|it| it.launching.is_some());
+        let is_passing =
+            desired.deletion.is_some() || containers().any(|it| it.launching.is_some());
         if has_history && !is_passing && !self.is_on_disk {
             let (observed, path) = (observed.clone(), folder.record().disk.clone());
             self.is_on_disk = blocking(move || observed.ensure(&path)).await.is_ok();

@@ -180,7 +180,7 @@ impl Premises {
         let folder = folder(&node.folder, &self.tenant);
         std::fs::create_dir_all(&folder)?;
         berth_state::remove_unfinished(&folder);
-record(&node.folder, self.tenant.as_str()).ensure(self).map_err(io::Error::other)?;
+        record(&node.folder, self.tenant.as_str()).ensure(self).map_err(io::Error::other)?;
         resources::Qos::create_cgroups(&resources::pods_cgroup(&node.cgroup, &self.tenant))?;
         let layout =
             Layout { namespaces: &NETWORK, ids: None, hostname: "", sysctls: <_>::default() };
@@ -214,7 +214,7 @@ record(&node.folder, self.tenant.as_str()).ensure(self).map_err(io::Error::other
             [provisioned::folder(&node.folder, &self.tenant), folder(&node.folder, &self.tenant)];
         (folders.iter().try_for_each(|folder| berth_state::remove_tree(folder)))
             .and_then(|()| record(&node.folder, self.tenant.as_str()).remove())
-.or_fault(Code::StateUnusable, || "cannot remove its volumes")
+            .or_fault(Code::StateUnusable, || "cannot remove its volumes")
     }
 
     /// No pod's folder has such a name.

@@ -92,7 +92,8 @@ impl Container {
         Ok(Some(container))
     }
 
-    pub fn new( prepared: Prepared,
+    pub fn new(
+        prepared: Prepared,
         started: Started,
         terminal: Option<OwnedFd>,
         poller: &Poller,

@@ -165,12 +165,9 @@ impl Launching {
             clients.iter().for_each(|client| tell(client, &reply));
             return None;
         }
-        let ended = ended.iter().find(|(pid, _)| *pid == started.process.pid).map(|&(_, code)| code);
-        Some(Outcome {
-            purpose,
-            started, terminal, ended,
-            clients,
-        })
+        let ended =
+            ended.iter().find(|(pid, _)| *pid == started.process.pid).map(|&(_, code)| code);
+        Some(Outcome { purpose, started, terminal, ended, clients })
     }
 }
 

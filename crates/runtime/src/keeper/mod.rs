@@ -235,8 +235,10 @@ impl Keeper {
                 self.launches.insert(key, launch);
             }
             Err(error) => {
-                let fault = Fault::new(Code::LaunchFailed, "cannot create the process");
-                tell(client, &Reply::Failed(fault.caused_by(&error)));
+                tell(
+                    client,
+                    &Reply::Failed(crate::launch::failed("cannot create the process", &error)),
+                );
             }
         }
     }
@@ -253,10 +255,8 @@ impl Keeper {
         let reply = Reply::Started(started);
         match purpose {
             Purpose::Container(prepared) => {
-                self.containers.insert(
-                    key,
-                    Container::new(*prepared, started, terminal, &self.poller, key),
-                );
+                self.containers
+                    .insert(key, Container::new(*prepared, started, terminal, &self.poller, key));
                 clients.iter().for_each(|client| tell(client, &reply));
             }
             Purpose::Command => {

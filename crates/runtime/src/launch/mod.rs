@@ -21,6 +21,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use berth_fault::{Code, Fault};
 use berth_state::ProcessId;
 use oci_spec::runtime::{Linux, LinuxNamespace, LinuxNamespaceType, Process, Spec};
+use rustix::io::Errno;
 use rustix::thread::{ThreadNameSpaceType, UnshareFlags};
 use serde::{Deserialize, Serialize};
 
@@ -65,8 +66,15 @@ pub struct Target {
     pub terminal: bool,
 }
 
-pub fn failed(summary: impl Into<String>, error: &dyn Error) -> Fault {
-    Fault::new(Code::LaunchFailed, summary).caused_by(error)
+/// A full disk is the node's fault, and must not count as a run of the container.
+pub fn failed(summary: impl Into<String>, error: &(dyn Error + 'static)) -> Fault {
+    let kind = (error.downcast_ref().map(io::Error::kind))
+        .or_else(|| error.downcast_ref().map(|number: &Errno| number.kind()));
+    let code = match kind {
+        Some(io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) => Code::StateUnusable,
+        _ => Code::LaunchFailed,
+    };
+    Fault::new(code, summary).caused_by(error)
 }
 
 /// Names the step that an error belongs to.
@@ -74,7 +82,7 @@ trait Step<T> {
     fn step(self, what: &str) -> Result<T, Fault>;
 }
 
-impl<T, E: Error> Step<T> for Result<T, E> {
+impl<T, E: Error + 'static> Step<T> for Result<T, E> {
     fn step(self, what: &str) -> Result<T, Fault> {
         self.map_err(|error| failed(format!("cannot {what}"), &error))
     }

@@ -93,7 +93,14 @@ impl Root {
         rustix::process::chdir("/proc/self/fd").step("enter /proc/self/fd")?;
         mount::mount("overlay", &target, "overlay", MountFlags::empty(), &*options)
             .map_err(|error| no_overlay(folder.disk(), error))?;
-        open(&target).map(Self)
+        let root = open(&target)?;
+        // An overlay that cannot use its work folder falls back to being read-only.
+        if fs::fstatvfs(&root).is_ok_and(|it| it.f_flag.contains(fs::StatVfsMountFlags::RDONLY)) {
+            let summary = format!("cannot write in {}", folder.disk().display());
+            return Err(Fault::new(Code::StateUnusable, summary)
+                .evidence("the container's root was mounted read-only"));
+        }
+        Ok(Self(root))
     }
 
     /// Whether `fd` is the root folder itself.
@@ -250,8 +257,10 @@ pub fn overlay_is_missing() -> Fault {
 
 /// `folder` is the container's.
 fn no_overlay(folder: &Path, error: Errno) -> Fault {
-    if error == Errno::NODEV {
-        return overlay_is_missing();
+    match error {
+        Errno::NODEV => return overlay_is_missing(),
+        Errno::NOSPC | Errno::DQUOT => return super::failed("cannot mount the root", &error),
+        _ => {}
     }
     let folder = folder.parent().unwrap_or(folder);
     let magic = fs::openat(CWD, folder, HANDLE, Mode::empty())
