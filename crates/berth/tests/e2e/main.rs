@@ -1,4 +1,5 @@
 //! End-to-end tests: the real binary and the real kubectl, each test on a sealed host of its own.
+#![allow(clippy::print_stdout)]
 
 mod api;
 mod cases;
