@@ -46,7 +46,7 @@ pub async fn serve(tenant: &Tenant) {
             None => policy::serve(tenant).await,
         }
     };
-    // No other program changes what is in a router.
+
     let upkeep = async {
         match tenant.lodging() {
             Some(lodging) => {
@@ -56,12 +56,13 @@ pub async fn serve(tenant: &Tenant) {
                     .await;
                 subnets::sweep(tenant).await;
             }
-            None => _ = tokio::join!(repair::serve(tenant), repair::warn_of_firewall(tenant)),
+            None => repair::warn_of_firewall(tenant).await,
         }
     };
     tokio::join!(
         pods,
         upkeep,
+        repair::serve(tenant),
         peers::serve(tenant),
         services::serve(tenant),
         dns::serve(tenant),

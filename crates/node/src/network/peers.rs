@@ -15,7 +15,6 @@ use crate::tenant::Tenant;
 use crate::view::{Follower, Listing, Name, REACH_ANNOTATION};
 
 const RETRY: Duration = Duration::from_secs(1);
-const RESYNC: Duration = Duration::from_secs(20);
 
 pub async fn serve(tenant: &Tenant) {
     let view = tenant.source.view();
@@ -34,8 +33,6 @@ pub async fn serve(tenant: &Tenant) {
                 drop(addresses.as_ref().map(Follower::take));
             }
             Some(_) = OptionFuture::from(terms.as_mut().map(watch::Receiver::changed)) => {}
-            // A router has no watchdog to try again what has failed.
-            () = tokio::time::sleep(RESYNC), if terms.is_some() => written = None,
             Some(()) = OptionFuture::from(nodes.as_ref().map(Follower::changed)) => {
                 drop(nodes.as_ref().map(Follower::take));
             }

@@ -24,9 +24,14 @@ pub async fn open(lodging: &Lodging) -> Result<(), Fault> {
 /// The border must have been [opened](open).
 pub async fn serve(tenant: &Tenant, lodging: &Lodging) {
     let (mut terms, mut told) = (lodging.watch_terms(), Vec::new());
-    let mut failure: Option<Fault> = None;
+    let (mut network, mut failure) = (tenant.network.watch_vpc(), None::<Fault>);
     loop {
-        let has_changed = tokio::time::timeout(PERIOD, terms.changed()).await.is_ok();
+        let has_changed = tokio::select! {
+            _ = terms.changed() => true,
+            // After a repair.
+            _ = network.changed() => true,
+            () = tokio::time::sleep(PERIOD) => false,
+        };
         let round = async {
             let refusals = lodging.router.refusals().await;
             for refused in refusals.iter().flatten().filter(|it| !told.contains(*it)) {

@@ -131,7 +131,8 @@ impl Cluster {
 impl Drop for Cluster {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            let tails = "tail -n 25 logs/*node-?.log nodes/*/runtime/keeper.log | cut -c -400";
+            let tails = "for log in logs/*node-?.log nodes/*/runtime/keeper.log; do
+                echo $log; grep -v INFO $log | uniq -c -s 28 | tail -n 12 | cut -c -400; done";
             println!("{}", sh(&format!("cd {}/clusters/dev; {tails}", self.host.state.display())));
         }
     }
