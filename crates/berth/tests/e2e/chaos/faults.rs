@@ -150,9 +150,9 @@ impl Fault {
             }
             Self::Partition => {
                 let [network, ..] = node.networks();
-                within(&network, &format!("nft '{CUT}\n'"));
+                within(network, &format!("nft '{CUT}\n'"));
                 sleep(lasts);
-                within(&network, "nft delete table ip cut");
+                within(network, "nft delete table ip cut");
             }
             Self::FlushFirewall => _ = within(&node.networks()[dice.below(3)], "nft flush ruleset"),
             Self::FillDisk => {

@@ -60,7 +60,7 @@ fn survive(seed: u64, rounds: usize, mut draw: impl FnMut(&mut Dice) -> Fault) {
     run(host.berth(&["image", "import"]).arg(images::busybox_archive(&scratch())));
     let before = footprint();
     let cluster = Cluster::create(host, cutter);
-    let rest = remains::at_rest(&cluster);
+    let rest = cluster.nodes.each_ref().map(|node| remains::at_rest(&cluster, node));
 
     let (mut dice, mut struck, began) = (Dice(seed), BTreeMap::new(), Instant::now());
     for round in 0..rounds {
@@ -88,10 +88,13 @@ fn survive(seed: u64, rounds: usize, mut draw: impl FnMut(&mut Dice) -> Fault) {
         strike(ending, &|tenant| tenant.dismiss(&pods));
         cluster.in_each_tenant(&|tenant| tenant.check(node, ending));
         pulled.inspect(|image| _ = run(&mut cluster.host.berth(&["image", "remove", image])));
-        remains::await_only(&cluster, &rest);
+        remains::await_only(&cluster, &cluster.nodes[node], &rest[node]);
     }
     println!("{rounds} rounds in {:.0?}, in which these struck: {struck:?}", began.elapsed());
 
+    for (node, rest) in cluster.nodes.iter().zip(&rest) {
+        remains::await_only(&cluster, node, rest);
+    }
     for node in &cluster.nodes {
         sh(&format!("! mountpoint -q {0} || umount --lazy {0}", node.folder.display()));
     }

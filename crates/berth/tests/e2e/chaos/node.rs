@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::OnceLock;
 
 use berth_network::Namespace;
 use berth_rig::eventually;
@@ -11,12 +12,17 @@ use crate::host::{Host, pids};
 pub struct Node {
     pub name: String,
     pub folder: PathBuf,
+    networks: OnceLock<[Namespace; 3]>,
 }
 
 impl Node {
     pub fn new(host: &Host, index: usize) -> Self {
         let name = format!("dev-node-{index}");
-        Self { folder: host.state.join("clusters/dev/nodes").join(&name), name }
+        Self {
+            folder: host.state.join("clusters/dev/nodes").join(&name),
+            name,
+            networks: OnceLock::new(),
+        }
     }
 
     pub fn daemon(&self) -> u32 {
@@ -28,7 +34,11 @@ impl Node {
     }
 
     /// Its own network, and then each tenant's router.
-    pub fn networks(&self) -> [Namespace; 3] {
+    pub fn networks(&self) -> &[Namespace; 3] {
+        self.networks.get_or_init(|| self.find_networks())
+    }
+
+    fn find_networks(&self) -> [Namespace; 3] {
         eventually("the node's networks", || {
             let daemon = PathBuf::from(format!("/proc/{}", self.daemon()));
             let memory = format!("{}/root{}/memory", daemon.display(), self.folder.display());

@@ -10,19 +10,19 @@ use super::node::{Node, within};
 /// Each line, with how often it occurs.
 pub type Inventory = BTreeMap<String, usize>;
 
-/// What there is with only the residents, once two looks agree.
-pub fn at_rest(cluster: &Cluster) -> Inventory {
+/// What there is on the host and on `node` with only the residents, once two looks agree.
+pub fn at_rest(cluster: &Cluster, node: &Node) -> Inventory {
     let mut last = Inventory::new();
-    eventually("the cluster to rest", || {
-        std::thread::sleep(std::time::Duration::from_millis(500));
-        let earlier = std::mem::replace(&mut last, take(cluster));
+    eventually("the node to rest", || {
+        std::thread::sleep(std::time::Duration::from_millis(300));
+        let earlier = std::mem::replace(&mut last, take(cluster, node));
         (earlier == last).then_some(earlier).ok_or(String::new())
     })
 }
 
-pub fn await_only(cluster: &Cluster, rest: &Inventory) {
+pub fn await_only(cluster: &Cluster, node: &Node, rest: &Inventory) {
     eventually("nothing to remain", || {
-        let found = take(cluster);
+        let found = take(cluster, node);
         let lacking = |from: &Inventory, other: &Inventory| {
             Vec::from_iter(
                 from.iter()
@@ -35,22 +35,16 @@ pub fn await_only(cluster: &Cluster, rest: &Inventory) {
     });
 }
 
-fn take(cluster: &Cluster) -> Inventory {
+fn take(cluster: &Cluster, node: &Node) -> Inventory {
     let host = sh(&format!(
         "cd /sys/fs/cgroup; find . -type d 2>/dev/null || true
         ps -eo comm= | grep -x -e httpd -e pause -e true
         cd {}/images; find work leases -mindepth 1 2>/dev/null || true",
         cluster.host.state.display()
     ));
-    let residents = cluster.tenants.iter().flat_map(|tenant| tenant.pods.list());
-    let uids: Vec<String> =
-        residents.map(|pod| pod["metadata"]["uid"].as_str().unwrap().into()).collect();
-    let nodes = std::thread::scope(|scope| {
-        let looks = cluster.nodes.each_ref().map(|node| scope.spawn(|| on_node(node)));
-        looks.map(|look| look.join().unwrap()).concat()
-    });
+    let uids = Vec::from_iter(cluster.tenants.iter().flat_map(|tenant| tenant.uids()));
     let mut inventory = Inventory::new();
-    for line in host.lines().map(String::from).chain(nodes) {
+    for line in host.lines().map(String::from).chain(on_node(node)) {
         // A resident's own files change, as its token is renewed.
         let is_own_file = uids.iter().any(|uid| line.contains(uid));
         *inventory.entry(line).or_default() += usize::from(!is_own_file);
@@ -68,8 +62,8 @@ fn on_node(node: &Node) -> Vec<String> {
     ));
     for network in node.networks() {
         text += &within(
-            &network,
-            "ip -brief link | cut -d ' ' -f 1; ip -4 route show table all; ip rule
+            network,
+            "printf 'link\\nroute show table all\\nrule\\n' | ip -4 -brief -batch -
             nft --stateless list ruleset | tr ',{}' '\\n'",
         );
     }

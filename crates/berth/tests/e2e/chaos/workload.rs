@@ -21,7 +21,7 @@ use crate::kube::Kube;
 
 /// Without a fork for each line: nothing is ever written to that pipe.
 const COUNT: &str = "mkfifo /tmp/tick; exec 3<>/tmp/tick; i=0
-    while :; do echo $i; i=$((i + 1)); read -t 0.05 -u 3; done";
+    while :; do echo $i; i=$((i + 1)); read -t 0.1 -u 3; done";
 
 pub struct Tenant {
     pub name: &'static str,
@@ -30,7 +30,9 @@ pub struct Tenant {
 }
 
 struct Resident {
+    uid: String,
     container: Value,
+    network: Namespace,
     /// The last line of its log that has been seen, and when.
     counted: (Option<u64>, Instant),
 }
@@ -104,7 +106,9 @@ impl Tenant {
     pub fn await_residents(&self) {
         for pod in self.await_pods(3) {
             let container = pod["status"]["containerStatuses"][0]["containerID"].clone();
-            let resident = Resident { container, counted: (None, Instant::now()) };
+            let (uid, network) =
+                (pod["metadata"]["uid"].as_str().unwrap().into(), self.find_network(name(&pod)));
+            let resident = Resident { uid, container, network, counted: (None, Instant::now()) };
             self.residents.lock().unwrap().insert(name(&pod).into(), resident);
         }
         (0..3).for_each(|node| self.check(node, Fault::KillDaemon));
@@ -130,6 +134,8 @@ impl Tenant {
     /// Waits until there are so many, and each is ready or has ended.
     fn await_pods(&self, count: usize) -> Vec<Value> {
         eventually(&format!("{count} settled pods in {}", self.name), || {
+            // Listing is most of what the control planes have to do.
+            std::thread::sleep(Duration::from_millis(100));
             let pods = self.pods.list();
             let is_settled = |pod: &&Value| match name(pod).starts_with("task") {
                 true => matches!(pod["status"]["phase"].as_str(), Some("Succeeded" | "Failed")),
@@ -174,9 +180,17 @@ impl Tenant {
         assert!(log == "once\n" || log.is_empty() && fault.loses_log_lines(), "{log:?} {pod:#}");
     }
 
+    pub fn uids(&self) -> Vec<String> {
+        self.residents.lock().unwrap().values().map(|it| it.uid.clone()).collect()
+    }
+
     fn network_of(&self, node: usize) -> Namespace {
+        self.residents.lock().unwrap()[&resident(node)].network.clone()
+    }
+
+    fn find_network(&self, name: &str) -> Namespace {
         eventually("a resident's process", || {
-            let found = pids(&["-r", &format!("{}/{}", self.name, resident(node))]);
+            let found = pids(&["-r", &format!("{}/{name}", self.name)]);
             let open = |pid| Namespace::open(format!("/proc/{pid}/ns/net")).ok();
             found.into_iter().find_map(open).ok_or(String::new())
         })
@@ -210,6 +224,7 @@ impl Tenant {
         };
         let (first, asked) = (read().last().copied(), Instant::now());
         let lines = eventually("its log to grow", || {
+            std::thread::sleep(Duration::from_millis(100));
             Some(read()).filter(|lines| lines.last().copied() > first).ok_or(name.into())
         });
         let whole = counted.0.map_or(lines[0], |last| last + 1)..=lines[lines.len() - 1];
