@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use berth_runtime::Runtime;
-
 use tokio::sync::watch;
 
 use crate::key::{PodKey, TenantName};

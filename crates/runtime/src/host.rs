@@ -91,7 +91,6 @@ pub fn overlay(folder: &Path) -> Result<(), Fault> {
     let made = trial.create_root().and_then(|()| fs::create_dir(&lower));
     let mount = || {
         Root::mount(&trial, std::slice::from_ref(&lower), None)?;
-
         let written = File::create(root.join("file")).map(drop);
         _ = rustix::mount::unmount(&root, UnmountFlags::DETACH);
         written.or_else(unwritable)

@@ -46,7 +46,6 @@ pub async fn serve(tenant: &Tenant) {
             None => policy::serve(tenant).await,
         }
     };
-
     let upkeep = async {
         match tenant.lodging() {
             Some(lodging) => {

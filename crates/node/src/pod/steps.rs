@@ -15,7 +15,6 @@ use super::observed::{Ended, Health, Hindrance, Remains, Run, Sandbox, StopStage
 use super::plan::Step;
 use super::worker::Worker;
 use super::{Desired, resize, sandbox};
-
 use crate::container::{self, Autopsy, Prepared, Setback};
 use crate::network::cni::forwarding;
 use crate::network::subnets;
