@@ -71,9 +71,10 @@ impl Circumstances {
         let is_pull = matches!(setback, Setback::Pull(_));
         let volumes = pod.desired.spec().volumes.iter().flatten().filter(|_| is_pull);
         let volumes = volumes.filter_map(|volume| volume.image.as_ref()?.reference.as_deref());
+        let owner = pod.tenant.image_owner();
         let meaning = |name: &str| {
             let reference: Reference = name.parse().ok()?;
-            Some(super::image::id(&images.store.find(pod.key.tenant.as_str(), &reference).ok()??))
+            Some(super::image::id(&images.store.find(&owner, &reference).ok()??))
         };
         let settings = [&images.registries, &images.docker_config].into_iter().filter(|_| is_pull);
         Self {
