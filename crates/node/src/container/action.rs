@@ -3,7 +3,6 @@
 use std::io;
 use std::net::SocketAddrV4;
 use std::pin::Pin;
-use std::sync::{Arc, LazyLock};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -21,9 +20,9 @@ use tokio::net::TcpStream;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::environment::Environment;
+use super::tls::trusting_connector;
 use crate::network;
 use crate::pod::PodContext;
-use crate::server::tls::trusting_client;
 
 /// As much of an answer as the kubelet reads.
 const OUTPUT_BYTES: usize = 10 << 10;
@@ -233,15 +232,12 @@ fn health_request(service: &str) -> Bytes {
     [&[0][..], &size, &message].concat().into()
 }
 
-/// As with the kubelet, the certificate is not checked: no authority vouches for a pod's address.
 async fn secured(
     stream: TcpStream,
     host: &str,
 ) -> Result<impl AsyncRead + AsyncWrite + use<>, String> {
-    static CONFIG: LazyLock<Arc<rustls::ClientConfig>> =
-        LazyLock::new(|| Arc::new(trusting_client()));
     let name = host.to_owned().try_into().map_err(words)?;
-    tokio_rustls::TlsConnector::from(CONFIG.clone()).connect(name, stream).await.map_err(words)
+    trusting_connector().connect(name, stream).await.map_err(words)
 }
 
 /// The status of the answer, and where it redirects to.

@@ -13,6 +13,7 @@ mod privileges;
 mod seccomp;
 mod signal;
 mod spec;
+mod tls;
 mod user;
 mod vigil;
 

@@ -6,7 +6,7 @@ mod logs;
 mod metrics;
 mod streams;
 mod target;
-pub mod tls;
+mod tls;
 mod vpc;
 
 use std::net::Ipv4Addr;

@@ -6,11 +6,10 @@ use std::sync::Arc;
 use berth_fault::{Code, Fault, OrFault};
 use berth_image::tls_provider;
 use berth_state::Durability;
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
-use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme};
+use rustls::{RootCertStore, ServerConfig};
 use tokio_rustls::TlsAcceptor;
 
 use crate::node::Node;
@@ -97,55 +96,4 @@ fn self_signed(node: &Node) -> Result<PathBuf, Fault> {
             .or_fault(Code::StateUnusable, || unreadable(&path))?;
     }
     Ok(path)
-}
-
-/// A client that takes any certificate. Only for probes and hooks, which trust nothing they read.
-pub fn trusting_client() -> ClientConfig {
-    let config =
-        ClientConfig::builder_with_provider(tls_provider()).with_safe_default_protocol_versions();
-    let config = config.expect("the provider supports the default versions");
-    config.dangerous().with_custom_certificate_verifier(Arc::new(AnyServer)).with_no_client_auth()
-}
-
-#[derive(Debug)]
-struct AnyServer;
-
-type Checked<T> = Result<T, rustls::Error>;
-
-impl ServerCertVerifier for AnyServer {
-    fn verify_server_cert(
-        &self,
-        _: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
-        _: &ServerName<'_>,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Checked<ServerCertVerified> {
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        _: &[u8],
-        _: &CertificateDer<'_>,
-        _: &DigitallySignedStruct,
-    ) -> Checked<HandshakeSignatureValid> {
-        Ok(HandshakeSignatureValid::assertion())
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        _: &[u8],
-        _: &CertificateDer<'_>,
-        _: &DigitallySignedStruct,
-    ) -> Checked<HandshakeSignatureValid> {
-        Ok(HandshakeSignatureValid::assertion())
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        // No signature is checked, so one that the provider lacks will do as well.
-        let mut schemes = tls_provider().signature_verification_algorithms.supported_schemes();
-        schemes.push(SignatureScheme::ECDSA_NISTP521_SHA512);
-        schemes
-    }
 }
