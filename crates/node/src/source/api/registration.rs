@@ -1,4 +1,4 @@
-//! This node's Node object and its lease.
+//! This node's Node object.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -8,11 +8,8 @@ use berth_image::Listed;
 use berth_manifest::{Label, Taint};
 use berth_network::Ipv4Net;
 use futures::StreamExt;
-use jiff::Timestamp;
-use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Node, NodeCondition};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::api::{Patch, PatchParams, PostParams};
 use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
@@ -20,7 +17,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::fitness::{Fitness, condition};
-use super::{ApiSource, CALL_TIMEOUT, Change, fault};
+use super::{ApiSource, Change, fault};
 use crate::admission::Offer;
 use crate::host;
 use crate::pressure::{self, Pressure};
@@ -32,9 +29,7 @@ use crate::view::REACH_ANNOTATION;
 /// The Kubernetes release whose kubelet berth matches.
 pub const KUBELET_VERSION: &str = "v1.34.3+berth";
 
-/// The kubelet's periods.
-pub const LEASE_RENEWAL: Duration = Duration::from_secs(10);
-const LEASE_SECONDS: u32 = 40;
+/// The kubelet's period.
 const STATUS_REPORT: Duration = Duration::from_secs(300);
 
 /// How often the image store is checked for a change, and how many images the kubelet lists.
@@ -136,7 +131,8 @@ pub async fn maintain(
             }
         }
     };
-    tokio::join!(keep_status, registration.keep_lease(uids), registration.keep_room());
+    let keep_lease = super::lease::keep(&source.calls, &tenant.node.name, uids);
+    tokio::join!(keep_status, keep_lease, registration.keep_room());
 }
 
 /// An operator gives a node an extended resource by editing its capacity, and the node makes it
@@ -149,16 +145,6 @@ fn unshared_resources(node: &Node) -> BTreeMap<&String, Option<&Quantity>> {
         .map(|name| (name, capacity.and_then(|all| all.get(name))))
         .filter(|&(name, amount)| allocatable.and_then(|all| all.get(name)) != amount)
         .collect()
-}
-
-/// The Lease of the Node of that name and uid, renewed now.
-pub fn lease(name: &str, uid: &str) -> Value {
-    json!({
-        "apiVersion": "coordination.k8s.io/v1",
-        "kind": "Lease",
-        "metadata": {"name": name, "ownerReferences": [{"apiVersion": "v1", "kind": "Node", "name": name, "uid": uid}]},
-        "spec": {"holderIdentity": name, "leaseDurationSeconds": LEASE_SECONDS, "renewTime": MicroTime(Timestamp::now())},
-    })
 }
 
 struct Registration<'a> {
@@ -383,30 +369,5 @@ impl Registration<'_> {
         }));
         conditions.extend(Fitness::of(self.tenant).conditions(shown));
         conditions
-    }
-
-    /// Outside the queue of other calls, so that no burst of pods can make the node seem dead.
-    async fn keep_lease(&self, mut uids: watch::Receiver<Option<String>>) {
-        let leases = Api::<Lease>::namespaced(self.source.calls.client.clone(), "kube-node-lease");
-        let params = PatchParams::apply("berth").force();
-        let mut out_of_touch = false;
-        while let Ok(uid) = uids.wait_for(Option::is_some).await.map(|uid| uid.clone()) {
-            let lease = Patch::Apply(lease(self.name(), uid.as_deref().unwrap_or_default()));
-            let renewal = leases.patch(self.name(), &params, &lease);
-            let renewed = tokio::time::timeout(CALL_TIMEOUT, renewal).await;
-            let answered = matches!(renewed, Ok(Ok(_) | Err(kube::Error::Api(_))));
-            if std::mem::replace(&mut out_of_touch, !answered) && answered {
-                self.source.calls.reunite();
-            }
-            let pause = match renewed {
-                Ok(Ok(_)) => LEASE_RENEWAL,
-                Ok(Err(error)) => {
-                    tracing::warn!("{}", fault("renew the node's lease", &error));
-                    RETRY
-                }
-                Err(_) => RETRY,
-            };
-            tokio::time::sleep(pause).await;
-        }
     }
 }
