@@ -1,7 +1,7 @@
 //! What the machine has and is.
 
 use std::fs::read_to_string;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use berth_runtime::MemoryUse;
@@ -9,6 +9,9 @@ use jiff::Timestamp;
 
 use crate::eviction::{Signal, Thresholds};
 use crate::stats::disk::Filesystem;
+
+/// Searched after `PATH`, which a service may have little of.
+pub const PROGRAM_FOLDERS: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// The resources that pods may share.
 #[derive(Clone, Copy, Debug)]
@@ -144,6 +147,13 @@ pub fn architecture() -> &'static str {
 
 pub fn name() -> String {
     rustix::system::uname().nodename().to_string_lossy().to_lowercase()
+}
+
+/// A program of the node's.
+pub fn find_program(name: &str) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let folders = std::env::split_paths(&path).chain(std::env::split_paths(PROGRAM_FOLDERS));
+    folders.map(|folder| folder.join(name)).find(|path| path.is_absolute() && path.is_file())
 }
 
 pub fn kernel() -> String {

@@ -8,7 +8,8 @@ use berth_fault::{Code, Fault};
 use k8s_openapi::api::core::v1::Container;
 
 use super::privileges::is_privileged;
-use crate::pod::{Desired, find_program};
+use crate::host::find_program;
+use crate::pod::Desired;
 
 const DEFAULT: &str = "berth-default";
 const LOADED: &str = "/sys/kernel/security/apparmor/profiles";

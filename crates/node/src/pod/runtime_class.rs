@@ -10,13 +10,11 @@ use serde_json::json;
 
 use super::PodContext;
 use super::support::first;
+use crate::host::{PROGRAM_FOLDERS, find_program};
 
 /// Our own launcher.
 const OWN: &str = "berth";
 const HANDLERS: [&str; 3] = [OWN, "crun", "runc"];
-
-/// Searched after `PATH`, which a service may have little of.
-const FOLDERS: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// For a source that has no RuntimeClasses: each handler is the class of its own name.
 pub fn built_in(path: &str) -> Option<String> {
@@ -68,14 +66,7 @@ pub async fn program(pod: &PodContext) -> Result<Option<PathBuf>, Fault> {
     }
     find_program(&handler).map(Some).ok_or_else(|| {
         missing(format!("the RuntimeClass {name:?} needs {handler}, which this node lacks"))
-            .evidence(format!("it is not on berth's PATH, nor in {FOLDERS}"))
+            .evidence(format!("it is not on berth's PATH, nor in {PROGRAM_FOLDERS}"))
             .fix(format!("install {handler}"))
     })
-}
-
-/// A program of the node's.
-pub fn find_program(name: &str) -> Option<PathBuf> {
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    let folders = std::env::split_paths(&path).chain(std::env::split_paths(FOLDERS));
-    folders.map(|folder| folder.join(name)).find(|path| path.is_absolute() && path.is_file())
 }

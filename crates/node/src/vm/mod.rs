@@ -28,7 +28,8 @@ use self::disks::Disks;
 use self::settings::Settings;
 pub use self::tend::{carry_out, tend};
 use crate::blocking;
-use crate::pod::{Hindrance, Member, Observed, PodContext, Run, find_program, is_own_doing};
+use crate::host::find_program;
+use crate::pod::{Hindrance, Member, Observed, PodContext, Run, is_own_doing};
 use crate::source::Event;
 use crate::volume::Volumes;
 
