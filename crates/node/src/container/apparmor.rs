@@ -15,7 +15,8 @@ const DEFAULT: &str = "berth-default";
 const LOADED: &str = "/sys/kernel/security/apparmor/profiles";
 
 /// What pods used before there was a field. An API server copies it there, and a file does not.
-const ANNOTATION: &str = "container.apparmor.security.beta.kubernetes.io";
+/// The container's name follows.
+pub const ANNOTATION: &str = "container.apparmor.security.beta.kubernetes.io/";
 
 #[derive(Debug, PartialEq, Eq)]
 enum Wish<'a> {
@@ -66,7 +67,7 @@ fn wish<'a>(pod: &'a Desired, container: &'a Container) -> Wish<'a> {
     let own = container.security_context.as_ref().and_then(|own| own.app_armor_profile.as_ref());
     let annotations = pod.pod.metadata.annotations.as_ref();
     let annotation =
-        annotations.and_then(|all| all.get(&format!("{ANNOTATION}/{}", container.name)));
+        annotations.and_then(|all| all.get(&format!("{ANNOTATION}{}", container.name)));
     match (own, annotation.map(String::as_str)) {
         (None, Some("unconfined")) => Wish::Unconfined,
         (None, Some("runtime/default")) => Wish::Default,

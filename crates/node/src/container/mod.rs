@@ -26,9 +26,11 @@ use berth_fault::{Code, Fault, OrFault};
 use berth_runtime::log::{Reader, Selection};
 use berth_runtime::{Bundle, Exit, Input, Started};
 
+pub use self::apparmor::ANNOTATION as APPARMOR_ANNOTATION;
 pub use self::autopsy::Autopsy;
 pub use self::health::{at_launch as health_at_launch, check_health};
 pub use self::image::Images;
+pub use self::privileges::DEFAULT_CAPABILITIES;
 pub use self::spec::namespaces;
 pub use self::vigil::{Setback, await_repair};
 

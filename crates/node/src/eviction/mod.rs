@@ -24,7 +24,7 @@ use crate::{blocking, host};
 
 const PERIOD: Duration = Duration::from_secs(2);
 
-/// After walking pods' files, rest this many times as long, up to the kubelet's own period.
+/// After walking pods' files, rest this many times as long.
 const REST: u32 = 100;
 const LONGEST_REST: Duration = Duration::from_secs(30);
 

@@ -16,7 +16,7 @@ const USUAL_VPCS: [&str; 2] = ["default", "vpc0"];
 const USUAL_SUBNETS: [&str; 2] = ["default", "net0"];
 
 /// In bits a second, as the kubelet has them.
-const RATES: std::ops::RangeInclusive<i64> = 1000..=1_000_000_000_000_000;
+pub(super) const RATES: std::ops::RangeInclusive<i64> = 1000..=1_000_000_000_000_000;
 
 /// An address in a subnet.
 #[derive(Debug, PartialEq, Eq)]

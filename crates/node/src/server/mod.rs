@@ -29,7 +29,7 @@ pub use self::tls::Credentials;
 use crate::tenant::Tenant;
 
 /// An answer that the API server shows to its user as it stands.
-type Refusal = (StatusCode, String);
+pub type Refusal = (StatusCode, String);
 
 pub async fn listen(address: Ipv4Addr, port: u16) -> Result<TcpListener, Fault> {
     TcpListener::bind((address, port)).await.map_err(|error| {

@@ -10,15 +10,12 @@ use k8s_openapi::api::core::v1::{
     AppArmorProfile, Container, PodSecurityContext, PodSpec, SeccompProfile, SecurityContext,
 };
 
+use crate::container::{APPARMOR_ANNOTATION, DEFAULT_CAPABILITIES};
 use crate::key::is_plain_name;
 use crate::pod::{Desired, Member, Role, sysctls};
 
-/// What may be added. The first two lines are the default ones.
-const CAPABILITIES: &str = "CHOWN DAC_OVERRIDE FSETID FOWNER MKNOD NET_RAW SETGID SETUID \
-    SETFCAP SETPCAP NET_BIND_SERVICE SYS_CHROOT KILL AUDIT_WRITE \
-    IPC_LOCK NET_ADMIN NET_BROADCAST SYS_NICE SYS_RESOURCE";
-
-const APPARMOR_ANNOTATION: &str = "container.apparmor.security.beta.kubernetes.io/";
+/// What may be added, beside the default ones.
+const CAPABILITIES: &str = "IPC_LOCK NET_ADMIN NET_BROADCAST SYS_NICE SYS_RESOURCE";
 
 /// Holds `pod` if it breaks a rule, and gives it a tenant's defaults. The source never sees this.
 pub fn confine(mut pod: Desired) -> Desired {
@@ -113,7 +110,10 @@ pub fn in_member(member: &Member) -> Option<Fault> {
     let mut propagations =
         volume_mounts.iter().flatten().flat_map(|mount| &mount.mount_propagation);
     let mut added = capabilities.into_iter().flat_map(|lists| lists.add).flatten();
-    let is_allowed = |name: &str| CAPABILITIES.split(' ').any(|it| it.eq_ignore_ascii_case(name));
+    let is_allowed = |name: &str| {
+        let mut allowed = DEFAULT_CAPABILITIES.split(' ').chain(CAPABILITIES.split(' '));
+        allowed.any(|it| it.eq_ignore_ascii_case(name))
+    };
 
     if privileged == Some(true) {
         return forbid(Rule::Privileged, "securityContext.privileged");

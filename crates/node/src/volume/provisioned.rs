@@ -18,9 +18,8 @@ use serde_json::{Value, json};
 use crate::blocking;
 use crate::key::{TenantName, is_plain_name};
 use crate::node::NodeFolder;
+use crate::server::Refusal;
 use crate::tenant::Tenant;
-
-type Refusal = (StatusCode, String);
 
 /// `PUT /volumes/NAME` answers `{"path": ...}`. Both methods can be repeated.
 pub fn routes() -> Router<Arc<Tenant>> {

@@ -11,14 +11,12 @@ use serde_json::{Map, Value, json};
 
 use crate::key::PodKey;
 use crate::network::dns::ResolvConf;
+use crate::network::wishes::RATES;
 use crate::pod::{Desired, PodContext};
 
 pub const PORTS: &str = "portMappings";
 pub const RANGES: &str = "ipRanges";
 const BANDWIDTH: &str = "bandwidth";
-
-/// The kubelet's bounds, in bits a second.
-const RATES: std::ops::RangeInclusive<i64> = 1_000..=1_000_000_000_000_000;
 
 /// In bits. The least holds a segment of the largest size, and the plugin takes no more.
 const BURSTS: (i64, i64) = (1 << 20, u32::MAX as i64);

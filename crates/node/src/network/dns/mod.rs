@@ -144,7 +144,7 @@ pub async fn serve(tenant: &Tenant) {
             let fault = listen(tenant, &vpc, &zone, &mut server).err();
             if let Some(fault) = fault.as_ref().filter(|_| fault != trouble) {
                 tracing::warn!("{fault}");
-                tenant.source.announce_node(Event::warning(fault.code.reason(), fault));
+                tenant.source.announce_node(Event::fault(fault));
             }
             trouble = fault;
         }

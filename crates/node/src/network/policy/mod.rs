@@ -77,7 +77,7 @@ pub async fn serve(tenant: &Tenant) {
             let fault = outcome.err().filter(|_| enforcer.is_some());
             if let Some(fault) = fault.as_ref().filter(|_| failure.is_none()) {
                 tracing::warn!("{fault}");
-                tenant.source.announce_node(Event::warning(fault.code.reason(), fault));
+                tenant.source.announce_node(Event::fault(fault));
             }
             failure = fault;
         }

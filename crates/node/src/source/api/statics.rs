@@ -63,7 +63,7 @@ pub async fn follow_folder(source: &ApiSource, tenant: &Arc<Tenant>, folder: Pat
         let faults: Vec<Fault> = scanned.values().filter_map(|read| read.clone().err()).collect();
         for fault in faults.iter().filter(|fault| !told.contains(*fault)) {
             tracing::warn!("{fault}");
-            source.events.about_node(Event::warning(fault.code.reason(), fault));
+            source.events.about_node(Event::fault(fault));
         }
         told = faults;
         // A file that is saved with a mistake leaves its pods as they were.

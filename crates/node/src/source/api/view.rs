@@ -52,7 +52,7 @@ where
                         "give nodes the role berth:network: berth manifests | kubectl apply -f -",
                     );
                     tracing::warn!("{fault}");
-                    source.events.about_node(Event::warning(fault.code.reason(), &fault));
+                    source.events.about_node(Event::fault(&fault));
                     table.refuse(fault);
                 }
                 Change::Failed(fault) => tracing::debug!("{fault}"),
