@@ -2,7 +2,8 @@
 //!
 //! A [`Vpc`] is one node's pod network: a routed veth for each pod, and one nftables table. A
 //! [`Lan`] is the wire between the nodes of a local cluster. Both are made over netlink, in a
-//! [`Namespace`] that the caller names.
+//! [`Namespace`] that the caller names. [`services`] and [`policy`] each add a table of their own,
+//! [`tenant`] puts a `Vpc` in a router, and [`tap`] hands a pod's link to a virtual machine.
 //!
 //! This crate keeps no records and knows nothing of Kubernetes. Each link, route and table that it
 //! makes on a host carries its owner's tag, so the kernel alone shows what there is to undo.
@@ -18,6 +19,7 @@ mod floating;
 mod lan;
 mod namespace;
 mod netlink;
+mod nftables;
 mod obstacle;
 pub mod policy;
 mod ranges;

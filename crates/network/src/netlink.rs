@@ -33,9 +33,6 @@ pub(crate) fn links(namespace: &Namespace) -> Result<Links, Fault> {
     Links::new_in(namespace.as_fd()).to(|| "open a netlink socket")
 }
 
-/// A set's elements are one attribute of a message, which holds 64 KiB.
-pub(crate) const ELEMENTS_PER_MESSAGE: usize = 500;
-
 /// A connection that can commit large transactions.
 pub(crate) fn nftables(namespace: &Namespace) -> Result<Connection<nlink::Nftables>, Fault> {
     /// A transaction is one datagram. This is only a limit, and takes no memory.

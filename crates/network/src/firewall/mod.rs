@@ -11,8 +11,8 @@ use std::net::Ipv4Addr;
 use berth_fault::{Code, Fault};
 use ipnet::Ipv4Net;
 use nlink::netlink::nftables::{
-    BaseChain, Chain, CtState, Family, FibFlags, FilterHook, NatHook, PacketField, Policy,
-    Priority, Rule, Transaction,
+    BaseChain, Chain, CtState, Family, FibFlags, FilterHook, NatHook, PacketField, Priority, Rule,
+    Transaction,
 };
 use nlink::{Connection, Nftables};
 
@@ -20,6 +20,7 @@ pub(crate) use self::sets::Ranges;
 use self::sets::{REFUSED, ROUTED, SETS};
 use crate::Namespace;
 use crate::netlink::{self, Attempt};
+use crate::nftables::{filter, refuse};
 use crate::tag::Tag;
 
 const MODULES: &str = "nft_chain_nat nft_ct nft_fib_inet nft_masq nft_reject_inet";
@@ -42,10 +43,6 @@ pub(crate) struct Firewall {
     guards_tunnel: Option<bool>,
     /// In a tenant's router, pods may be of any range, and the border does the masquerading.
     pub is_router: bool,
-}
-
-pub(crate) fn filter(hook: FilterHook, priority: Priority) -> BaseChain {
-    BaseChain::filter(hook, priority).policy(Policy::Accept)
 }
 
 impl Firewall {
@@ -204,10 +201,8 @@ impl Firewall {
             self.rule_to(OUTPUT, range).accept(),
             to_set(OUTPUT, ROUTED).accept(),
             to_set(OUTPUT, REFUSED).try_goto(REFUSE)?,
-            // ICMP errors are rate-limited, and resets are not.
-            self.rule(REFUSE).reject_tcp_reset(),
-            self.rule(REFUSE).reject(),
         ];
+        rules.extend(refuse(self.rule(REFUSE)));
         let masquerading = [
             // The answer to any other source would not come back through the tunnel.
             self.rule(POSTROUTING)

@@ -9,14 +9,12 @@ use nlink::netlink::nftables::{Family, Set, SetElement, SetKeyType, Transaction}
 
 use super::Firewall;
 use crate::netlink::{self, Attempt};
+use crate::nftables::{add_elements, delete_elements};
 
 pub(super) const ROUTED: &str = "routed";
 pub(super) const REFUSED: &str = "refused";
 pub(super) const NODES: &str = "tunnel-nodes";
 pub(super) const SETS: [&str; 3] = [ROUTED, REFUSED, NODES];
-
-/// A netlink attribute holds 64 KiB.
-const ELEMENTS_IN_A_MESSAGE: usize = 512;
 
 /// The first and the last address.
 type Span = (Ipv4Addr, Ipv4Addr);
@@ -62,14 +60,8 @@ impl Firewall {
             let stale: Vec<_> = present.difference(wanted).map(element).collect();
             let missing: Vec<_> = wanted.difference(&present).map(element).collect();
             let set = self.set(name);
-            let mut edits = batch.unwrap_or_else(|| self.connection.transaction());
-            for elements in stale.chunks(ELEMENTS_IN_A_MESSAGE) {
-                edits = edits.del_set_elements(&set, elements);
-            }
-            for elements in missing.chunks(ELEMENTS_IN_A_MESSAGE) {
-                edits = edits.add_set_elements(&set, elements);
-            }
-            batch = Some(edits);
+            let edits = batch.unwrap_or_else(|| self.connection.transaction());
+            batch = Some(add_elements(delete_elements(edits, &set, &stale), &set, &missing));
         }
         match batch {
             Some(batch) => batch.commit(&self.connection).await,

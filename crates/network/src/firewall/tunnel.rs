@@ -6,10 +6,11 @@ use std::net::Ipv4Addr;
 use berth_fault::Fault;
 use nlink::netlink::nftables::{Family, FilterHook, Priority, Rule, Transaction};
 
+use super::Firewall;
 use super::sets::NODES;
-use super::{Firewall, filter};
 use crate::fabric::tunnel::{ID, match_outer};
 use crate::netlink::Attempt;
+use crate::nftables::filter;
 
 const ARRIVING: &str = "tunnel-prerouting";
 const LEAVING: &str = "tunnel-output";

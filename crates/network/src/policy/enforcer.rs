@@ -15,6 +15,7 @@ use super::layout::Layout;
 use super::rules::Table;
 use crate::Namespace;
 use crate::netlink::{self, Attempt};
+use crate::nftables::delete_table;
 use crate::tag::Tag;
 use crate::worker::Worker;
 
@@ -103,7 +104,7 @@ async fn write(
     new: Arc<Layout>,
 ) -> Result<(), Fault> {
     let what = || format!("write the nftables table {}", table.0);
-    let cleared = table.delete(connection.transaction());
+    let cleared = delete_table(connection.transaction(), &table.0);
     if new.ruleset.filters.is_empty() {
         // Most nodes never have the table, and looking costs less than a transaction.
         let tables = netlink::dump(|| connection.list_tables_in(Family::Inet)).await.to(what)?;

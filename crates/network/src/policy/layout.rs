@@ -10,7 +10,7 @@ use nlink::netlink::nftables::{ChainName, Family, Set, SetElement, Transaction, 
 
 use super::rules::Table;
 use super::{Blocks, Direction, Filter, Member, Peer, Ruleset};
-use crate::netlink::ELEMENTS_PER_MESSAGE;
+use crate::nftables::{add_elements, delete_elements};
 
 #[derive(Default)]
 pub(super) struct Layout {
@@ -59,8 +59,8 @@ impl Layout {
         }
         for direction in Direction::BOTH {
             let map = table.filters(direction);
-            batch = delete(batch, &map, self.jumps_unlike(new, direction)?);
-            batch = add(batch, &map, new.jumps_unlike(self, direction)?);
+            batch = delete_elements(batch, &map, &self.jumps_unlike(new, direction)?);
+            batch = add_elements(batch, &map, &new.jumps_unlike(self, direction)?);
         }
         for (_, name) in only_in(&self.chains, &new.chains) {
             batch = batch.del_chain(&table.0, name, Family::Inet);
@@ -120,7 +120,7 @@ fn member(&Member { address, port }: &Member) -> SetElement {
 }
 
 fn create(batch: Transaction, set: Set, elements: impl Iterator<Item = SetElement>) -> Transaction {
-    add(batch.add_set(set.clone()), &set, elements.collect())
+    add_elements(batch.add_set(set.clone()), &set, &Vec::from_iter(elements))
 }
 
 fn change<T: Ord>(
@@ -130,16 +130,7 @@ fn change<T: Ord>(
     new: &BTreeSet<T>,
     element: impl Fn(&T) -> SetElement,
 ) -> Transaction {
-    let batch = delete(batch, set, old.difference(new).map(&element).collect());
-    add(batch, set, new.difference(old).map(&element).collect())
-}
-
-fn add(batch: Transaction, set: &Set, elements: Vec<SetElement>) -> Transaction {
-    let messages = elements.chunks(ELEMENTS_PER_MESSAGE);
-    messages.fold(batch, |batch, elements| batch.add_set_elements(set, elements))
-}
-
-fn delete(batch: Transaction, set: &Set, elements: Vec<SetElement>) -> Transaction {
-    let messages = elements.chunks(ELEMENTS_PER_MESSAGE);
-    messages.fold(batch, |batch, elements| batch.del_set_elements(set, elements))
+    let stale: Vec<_> = old.difference(new).map(&element).collect();
+    let missing: Vec<_> = new.difference(old).map(&element).collect();
+    add_elements(delete_elements(batch, set, &stale), set, &missing)
 }

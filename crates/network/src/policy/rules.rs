@@ -5,10 +5,11 @@
 
 use nlink::netlink::nftables::{
     self as nft, BaseChain, Chain, CtState, Expr, Family, FilterHook, LookupExpr, PacketField,
-    PayloadBase, Priority, RangeOp, Register, Set, SetKeyType, Transaction,
+    Priority, RangeOp, Register, Set, SetKeyType, Transaction,
 };
 
 use super::{Blocks, Direction, Group, Peer, Ports, Rule};
+use crate::nftables::{DESTINATION, load_address, load_port};
 
 /// The most that a rule's comment can hold.
 const COMMENT_LENGTH: usize = 127;
@@ -33,11 +34,6 @@ impl Direction {
 }
 
 impl Table {
-    /// Deletes the table, whether or not there is one.
-    pub fn delete(&self, batch: Transaction) -> Transaction {
-        batch.update_table(&self.0, Family::Inet, 0).del_table(&self.0, Family::Inet)
-    }
-
     /// Makes a table that lets everything pass.
     pub fn create(&self, batch: Transaction) -> nlink::Result<Transaction> {
         let selves = self.selves();
@@ -115,22 +111,19 @@ impl Table {
         Ok(rules.fold(batch.add_chain(self.chain(name)?), Transaction::add_rule))
     }
 
-    /// nlink has no field for SCTP's port, but all three protocols keep it in the same place.
     fn match_ports(&self, rule: nft::Rule, ports: Ports) -> nft::Rule {
-        let load = |dreg, base, offset, len| Expr::Payload { dreg, base, offset, len };
-        let port = |register| load(register, PayloadBase::Transport, 2, 2);
         match ports {
             Ports::All => rule,
             Ports::Range { protocol, first, last } => {
                 let [from, to] = [first, last].map(|port| port.to_be_bytes().to_vec());
                 let range = Expr::Range { sreg: Register::R0, op: RangeOp::Eq, from, to };
-                rule.match_l4proto(protocol as u8).expr(port(Register::R0)).expr(range)
+                rule.match_l4proto(protocol as u8).expr(load_port(Register::R0)).expr(range)
             }
             Ports::Listed(protocol, group) => rule
                 .then(nft::Match::eq(nft::Field::NfProto, Family::Ip as u8))
                 .match_l4proto(protocol as u8)
-                .expr(load(Register::R0, PayloadBase::Network, 16, 4))
-                .expr(port(Register::Reg32_01))
+                .expr(load_address(DESTINATION, Register::R0))
+                .expr(load_port(Register::Reg32_01))
                 .expr(Expr::Lookup(LookupExpr::new(self.group(group).name(), Register::R0))),
         }
     }

@@ -7,14 +7,15 @@ use ipnet::Ipv4Net;
 use nlink::Result;
 use nlink::netlink::nftables::{
     BaseChain, CmpOp, CtStatus, DynsetExpr, DynsetOp, Expr, Family, FibFlags, FibResult, Field,
-    LookupExpr, Match, MetaKey, NatHook, NatStatement, NatType, NumgenKind, Priority, RawExpr,
-    Register, Rule, Verdict,
+    LookupExpr, Match, NatHook, NatStatement, NatType, NumgenKind, Priority, RawExpr, Register,
+    Rule, Verdict,
 };
 use nlink::netlink::types::route::RouteType;
 
 use super::parts::{Pool, Scope};
 use super::sets::{self, Sets, WORDS};
 use super::{Affinity, Frontend, Route};
+use crate::nftables::{DESTINATION, SOURCE, load_address, match_ipv4, refuse};
 
 /// Asks `postrouting` to masquerade. Network plugins leave this bit to the service proxy.
 const MASQUERADE: u32 = 0x4000;
@@ -56,12 +57,12 @@ impl Rules<'_> {
         let prerouting = self.block("prerouting", |rule| {
             Ok(vec![rule.match_daddr_v4_not(LOOPBACK, 8).try_goto(FRONTENDS)?])
         })?;
-        let output = self.block("output", |rule| Ok(vec![ipv4(rule).try_goto(FRONTENDS)?]))?;
+        let output =
+            self.block("output", |rule| Ok(vec![match_ipv4(rule).try_goto(FRONTENDS)?]))?;
         // The first NAT chain to translate is the last to run, and ours must clear its mark.
         let early = Priority::from_i32(Priority::SrcNat.to_i32() - 1);
         Ok(vec![
-            // ICMP errors are rate-limited, and resets are not.
-            self.block(REFUSE, |rule| Ok(vec![rule.clone().reject_tcp_reset(), rule.reject()]))?,
+            self.block(REFUSE, |rule| Ok(refuse(rule)))?,
             self.pools(Scope::Port, [])?,
             self.pools(Scope::Address, [])?,
             self.translate(Scope::Port)?,
@@ -110,8 +111,8 @@ impl Rules<'_> {
 
     fn postrouting(self) -> Result<Block> {
         let masquerade = |rule: Rule| rule.nat(NatStatement::masquerade().fully_random());
-        let pair = [(sets::SOURCE, WORDS[0]), (sets::DESTINATION, WORDS[1])];
-        let pair = pair.map(|(offset, word)| sets::load_address(offset, word));
+        let pair = [(SOURCE, WORDS[0]), (DESTINATION, WORDS[1])];
+        let pair = pair.map(|(offset, word)| load_address(offset, word));
         self.block("postrouting", |rule| {
             let translated =
                 not_local(rule.clone().match_ct_status(CtStatus::DST_NAT), FibFlags::DADDR);
@@ -177,7 +178,7 @@ impl Rules<'_> {
     fn sticky(self, rule: &Rule, affinity: Option<&Affinity>, to: &[SocketAddr]) -> Vec<Rule> {
         let Some(affinity) = affinity else { return Vec::new() };
         let clients = |endpoint| Sets(self.table).clients(affinity, endpoint).name().to_owned();
-        let client = |rule| load(rule, [sets::load_address(sets::SOURCE, WORDS[0])]);
+        let client = |rule| load(rule, [load_address(SOURCE, WORDS[0])]);
         let known = to.iter().map(|&endpoint| {
             (client(rule.clone()).expr(LookupExpr::new(clients(endpoint), WORDS[0])), endpoint)
         });
@@ -192,7 +193,7 @@ impl Rules<'_> {
         if let Some(pods) = self.pods {
             return rule.match_saddr_v4_not(pods.network(), pods.prefix_len());
         }
-        let twice = [WORDS[0], WORDS[1]].map(|word| sets::load_address(sets::SOURCE, word));
+        let twice = [WORDS[0], WORDS[1]].map(|word| load_address(SOURCE, word));
         load(rule, twice).expr(LookupExpr::new(sets::HAIRPINS, WORDS[0]).invert())
     }
 
@@ -206,16 +207,8 @@ impl Rules<'_> {
     }
 }
 
-fn ipv4(rule: Rule) -> Rule {
-    rule.expr(Expr::Meta { dreg: WORDS[0], key: MetaKey::NfProto }).expr(Expr::Cmp {
-        sreg: WORDS[0],
-        op: CmpOp::Eq,
-        data: vec![Family::Ip as u8],
-    })
-}
-
 fn load(rule: Rule, key: impl IntoIterator<Item = Expr>) -> Rule {
-    key.into_iter().fold(ipv4(rule), Rule::expr)
+    key.into_iter().fold(match_ipv4(rule), Rule::expr)
 }
 
 fn not_local(rule: Rule, flags: FibFlags) -> Rule {

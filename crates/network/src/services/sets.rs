@@ -4,17 +4,14 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::{IpAddr, SocketAddr};
 
 use nlink::netlink::nftables::{
-    Expr, Family, MetaKey, PayloadBase, Register, Set, SetDataType, SetElement, SetKeyType,
+    Expr, Family, MetaKey, Register, Set, SetDataType, SetElement, SetKeyType,
 };
 
 use super::parts::{Pool, Scope};
 use super::{Affinity, Frontend, Protocol};
+use crate::nftables::{DESTINATION, load_address, load_port};
 
 pub(super) const HAIRPINS: &str = "hairpins";
-
-/// Offsets in the IPv4 header.
-pub(super) const SOURCE: u32 = 12;
-pub(super) const DESTINATION: u32 = 16;
 
 /// The registers in which a key is put together, a field in each.
 pub(super) const WORDS: [Register; 4] =
@@ -41,8 +38,7 @@ impl Scope {
             key.push(load_address(DESTINATION, WORDS[0]));
         }
         key.push(Expr::Meta { dreg: WORDS[key.len()], key: MetaKey::L4Proto });
-        let base = PayloadBase::Transport;
-        key.push(Expr::Payload { dreg: WORDS[key.len()], base, offset: 2, len: 2 });
+        key.push(load_port(WORDS[key.len()]));
         key
     }
 }
@@ -52,10 +48,6 @@ impl Pool {
     pub fn name(self) -> String {
         format!("{}-pool-{}", self.scope.name(), self.size)
     }
-}
-
-pub(super) fn load_address(offset: u32, dreg: Register) -> Expr {
-    Expr::Payload { dreg, base: PayloadBase::Network, offset, len: 4 }
 }
 
 /// The sets of the table with this name.

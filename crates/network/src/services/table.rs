@@ -13,7 +13,8 @@ use super::parts::{Delta, Part, Parts, Scope};
 use super::rules::{self, Block, Rules};
 use super::sets::{self, Sets};
 use crate::Namespace;
-use crate::netlink::{self, Attempt, ELEMENTS_PER_MESSAGE};
+use crate::netlink::{self, Attempt};
+use crate::nftables::{add_elements, delete_elements, delete_table};
 use crate::tag::Tag;
 
 pub(super) struct Table {
@@ -42,10 +43,7 @@ impl Table {
     pub async fn rewrite(&self, parts: &Parts) -> Result<(), Fault> {
         let write = async {
             let (name, sets) = (&self.name, self.sets());
-            // Only what exists can be deleted.
-            let mut batch = (self.connection.transaction())
-                .update_table(name, Family::Inet, 0)
-                .del_table(name, Family::Inet)
+            let mut batch = delete_table(self.connection.transaction(), name)
                 .add_table(name, Family::Inet)
                 .add_set(sets.hairpins());
             for scope in Scope::ALL {
@@ -90,7 +88,7 @@ impl Table {
             batch = self.add_blocks(batch, self.blocks_of(part)?)?;
             elements.extend(self.element_of(part)?);
         }
-        Ok(elements.write(batch, Transaction::add_set_elements))
+        Ok(elements.write(batch, add_elements))
     }
 
     fn remove(&self, batch: Transaction, parts: &[Part]) -> nlink::Result<Transaction> {
@@ -98,7 +96,7 @@ impl Table {
         for part in parts {
             elements.extend(self.element_of(part)?);
         }
-        let mut batch = elements.write(batch, Transaction::del_set_elements);
+        let mut batch = elements.write(batch, delete_elements);
         for part in parts.iter().rev() {
             for block in self.blocks_of(part)?.iter().rev() {
                 batch = batch.del_chain(&self.name, &block.name, Family::Inet);
@@ -171,7 +169,7 @@ impl Table {
                 elements.extend(left.map(|left| (set.clone(), client.with_timeout(left))));
             }
         }
-        elements.write(batch, Transaction::add_set_elements)
+        elements.write(batch, add_elements)
     }
 
     /// None, if the set is not there.
@@ -203,12 +201,10 @@ impl Elements {
     fn write(
         self,
         mut batch: Transaction,
-        message: fn(Transaction, &Set, &[SetElement]) -> Transaction,
+        edit: fn(Transaction, &Set, &[SetElement]) -> Transaction,
     ) -> Transaction {
         for (set, elements) in self.0.into_values() {
-            for some in elements.chunks(ELEMENTS_PER_MESSAGE) {
-                batch = message(batch, &set, some);
-            }
+            batch = edit(batch, &set, &elements);
         }
         batch
     }

@@ -7,14 +7,13 @@ use berth_fault::Fault;
 use ipnet::Ipv4Net;
 use nlink::netlink::nftables::{
     BaseChain, CmpOp, CtDirection, DynsetExpr, DynsetOp, Expr, Family, FibFlags, FilterHook,
-    MetaKey, NatHook, PacketField, PayloadBase, Priority, Register, RtKey, Rule, Set, SetElement,
-    SetKeyType,
+    MetaKey, NatHook, PacketField, Priority, Register, RtKey, Rule, Set, SetElement, SetKeyType,
 };
 
 use super::table::{REFUSE, Table};
 use super::{API_SERVER, GATEWAY};
-use crate::firewall::filter;
 use crate::netlink::{self, Attempt, ipv4};
+use crate::nftables::{DESTINATION, SOURCE, filter, load_address, match_ipv4};
 use crate::tag::Tag;
 use crate::veth::INNER_NAME as UPLINK;
 use crate::{Namespace, overlap};
@@ -68,17 +67,13 @@ impl Breach {
     /// A rule stops at a full set, so this must be followed by another that refuses.
     fn note(self, rule: Rule) -> Rule {
         let (first, second) = (Register::R0, Register::Reg32_01);
-        let load =
-            |offset, dreg| Expr::Payload { dreg, base: PayloadBase::Network, offset, len: 4 };
-        let is_ipv4 = [
-            Expr::Meta { dreg: first, key: MetaKey::NfProto },
-            Expr::Cmp { sreg: first, op: CmpOp::Eq, data: vec![Family::Ip as u8] },
-        ];
         let key = match self {
-            Self::ForgedSource => [Expr::Meta { dreg: first, key: MetaKey::Iif }, load(12, second)],
-            _ => [load(12, first), load(16, second)],
+            Self::ForgedSource => {
+                [Expr::Meta { dreg: first, key: MetaKey::Iif }, load_address(SOURCE, second)]
+            }
+            _ => [load_address(SOURCE, first), load_address(DESTINATION, second)],
         };
-        let rule = is_ipv4.into_iter().chain(key).fold(rule, Rule::expr);
+        let rule = key.into_iter().fold(match_ipv4(rule), Rule::expr);
         rule.expr(DynsetExpr::new(DynsetOp::Add, self.set(), first))
     }
 

@@ -16,8 +16,8 @@ use super::table::{REFUSE, Table};
 use super::{API_SERVER, ROUTERS, TUNNELS};
 use crate::Namespace;
 use crate::fabric::tunnel;
-use crate::firewall::filter;
 use crate::netlink::{self, Attempt};
+use crate::nftables::filter;
 use crate::tag::Tag;
 use crate::worker::Worker;
 

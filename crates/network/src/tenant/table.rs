@@ -4,7 +4,8 @@ use berth_fault::Fault;
 use nlink::netlink::nftables::{BaseChain, Chain, Family, Rule, Set, SetElement, Transaction};
 
 use crate::Namespace;
-use crate::netlink::{self, Attempt, ELEMENTS_PER_MESSAGE};
+use crate::netlink::{self, Attempt};
+use crate::nftables::{add_elements, delete_table, refuse};
 
 /// The chain that refuses a packet so that its sender knows at once.
 pub(super) const REFUSE: &str = "refuse";
@@ -19,8 +20,7 @@ impl Table {
     pub fn new(name: String) -> Self {
         let mut table = Self { name, sets: Vec::new(), chains: Vec::new() };
         let rule = table.rule(REFUSE);
-        // ICMP errors are rate-limited, and resets are not.
-        table.chains.push((REFUSE, None, vec![rule.clone().reject_tcp_reset(), rule.reject()]));
+        table.chains.push((REFUSE, None, refuse(rule)));
         table
     }
 
@@ -44,14 +44,9 @@ impl Table {
     pub async fn write(self, namespace: &Namespace) -> Result<(), Fault> {
         let (connection, name) = (netlink::nftables(namespace)?, self.name.as_str());
         let what = || format!("write the nftables table {name}");
-        // Unlike `add`, `update` accepts a table that exists, and there is then one to delete.
-        let mut batch = (connection.transaction().update_table(name, Family::Inet, 0))
-            .del_table(name, Family::Inet)
-            .add_table(name, Family::Inet);
+        let mut batch = delete_table(connection.transaction(), name).add_table(name, Family::Inet);
         for (set, elements) in self.sets {
-            let messages = elements.chunks(ELEMENTS_PER_MESSAGE);
-            batch = batch.add_set(set.clone());
-            batch = messages.fold(batch, |batch, some| batch.add_set_elements(&set, some));
+            batch = add_elements(batch.add_set(set.clone()), &set, &elements);
         }
         for (chain, hook, rules) in self.chains {
             let chain = Chain::new(name, chain).to(what)?.family(Family::Inet);
