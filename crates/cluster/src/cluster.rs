@@ -42,15 +42,6 @@ impl Record for Live {
     const DURABILITY: Durability = Durability::Volatile;
 }
 
-/// The latest process of one of the supervisor's programs.
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Process(pub ProcessId);
-
-impl Record for Process {
-    const VERSION: u32 = 1;
-    const DURABILITY: Durability = Durability::Volatile;
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
     Starting,
@@ -189,7 +180,7 @@ impl Cluster {
 
     /// What is running, if the supervisor is.
     pub(crate) fn live(&self) -> Option<Live> {
-        Live::load_live(&self.live_record()).filter(|live| crate::supervisor::runs(live.supervisor))
+        Live::load_live(&self.live_record()).filter(|live| crate::process::runs(live.supervisor))
     }
 
     pub(crate) fn not_running(&self, what: &str) -> Fault {

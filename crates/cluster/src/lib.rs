@@ -21,6 +21,7 @@ mod merge;
 mod name;
 mod pki;
 mod power;
+mod process;
 mod programs;
 mod ranges;
 mod resize;

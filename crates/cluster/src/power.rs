@@ -11,8 +11,9 @@ use futures::future::join_all;
 use rustix::process::Signal;
 use tokio::io::unix::AsyncFd;
 
-use crate::cluster::{Cluster, Process, State};
+use crate::cluster::{Cluster, State};
 use crate::create::fault_after;
+use crate::process::Process;
 use crate::ranges::{HostNetworks, RangeKind};
 use crate::spec::{Spec, api_port};
 use crate::supervisor::Launch;

@@ -5,10 +5,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use berth_fault::{Code, Fault};
+use berth_manifest::Label;
 use berth_state::{Durability, Record};
 use k8s_openapi::api::core::v1::Node;
-
-use berth_manifest::Label;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 use kube::api::{Patch, PatchParams};
@@ -20,9 +19,9 @@ use super::service::AGENT;
 use super::spec::{Shared, Spec};
 use super::{Machine, RELAY, Wishes, ask};
 use crate::api::{Api, ready_condition, reason};
-use crate::cluster::Process;
 use crate::create::fault_after;
 use crate::files::{self, Owner, PRIVATE, bad_record};
+use crate::process::Process;
 use crate::programs::{Programs, Release, Source, Versions};
 use crate::supervisor::logs;
 use crate::{Interrupt, Progress, ReleaseLeases};

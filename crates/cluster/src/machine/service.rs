@@ -12,9 +12,9 @@ use rustix::process::Signal;
 use super::Machine;
 use super::settings::conflict;
 use super::spec::Spec;
-use crate::cluster::Process;
 use crate::files::{self, OrCannot};
-use crate::supervisor::{logs, own_executable, runs};
+use crate::process::{Process, own_executable, runs};
+use crate::supervisor::logs;
 
 pub const AGENT: &str = "agent";
 

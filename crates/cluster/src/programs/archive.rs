@@ -34,7 +34,7 @@ impl Archive {
             .into_iter()
             .chain(TOOLS)
             .filter_map(|name| Some((name, programs.tool(name)?)));
-        let mut entries = vec![("berth".into(), crate::supervisor::own_executable()?)];
+        let mut entries = vec![("berth".into(), crate::process::own_executable()?)];
         entries.extend(present.map(|(name, path)| (format!("programs/{ARCH}/{name}"), path)));
         entries.extend(
             images

@@ -44,7 +44,8 @@ impl ControlPlane {
         let server = Identity::server(CONTROLLER, &[METRICS_HOSTNAME], &[]);
         self.stage.pki().issue("metrics", Authority::Cluster, &server)?;
 
-        let mut command = self.stage.confine(CONTROLLER, Command::new(super::own_executable()?))?;
+        let mut command =
+            self.stage.confine(CONTROLLER, Command::new(crate::process::own_executable()?))?;
         command.args([
             "controller",
             &format!("--kubeconfig=pki/{CONTROLLER}.kubeconfig"),

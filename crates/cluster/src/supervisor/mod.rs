@@ -17,26 +17,21 @@ pub mod tenants;
 
 use std::convert::Infallible;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4, TcpListener};
-use std::path::PathBuf;
-
-use std::io;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::time::Instant;
 
 use berth_fault::{Code, Fault, OrFault};
 use berth_network::{Lan, Namespace, RangeChoice, Watchdog};
 use berth_runtime::Cgroup;
 use berth_state::{ProcessId, Record};
-
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::Mode;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::watch;
 
 use crate::Progress;
 use crate::cluster::{Cluster, Live};
 use crate::files::{self, PRIVATE, bad_record};
 use crate::pki::{Authority, Identity, Pki};
+use crate::process;
 use crate::programs::{API_SERVER, CONTROLLER_MANAGER, ETCD};
 use crate::sockets::{self, Socket};
 use crate::spec::Spec;
@@ -87,14 +82,6 @@ impl Cluster {
     }
 }
 
-/// Whether a supervisor is alive. One that no parent has reaped, as in many containers, is not.
-pub fn runs(supervisor: ProcessId) -> bool {
-    supervisor.open().is_some_and(|pidfd| {
-        let at_once = Timespec::default();
-        poll(&mut [PollFd::new(&pidfd, PollFlags::IN)], Some(&at_once)) == Ok(0)
-    })
-}
-
 /// What every program of a cluster is started from.
 struct Supervisor<'a> {
     cluster: &'a Cluster,
@@ -111,9 +98,7 @@ impl<'a> Supervisor<'a> {
         phase("Preparing the network");
         // The user's umask must not decide the modes of files on the nodes.
         rustix::process::umask(Mode::WGRP | Mode::WOTH);
-        // Each forwarded connection takes two descriptors.
-        let maximum = getrlimit(Resource::Nofile).maximum;
-        _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+        process::raise_file_limit();
         let spec = cluster.spec()?;
         files::make_folder(&cluster.home.run_folder(), PRIVATE)?;
         let cgroup =
@@ -255,12 +240,6 @@ fn record(cluster: &Cluster, nodes: &[Node], started: bool) -> Result<(), Fault>
         ProcessId::current().or_fault(Code::ClusterStartFailed, || "cannot read /proc")?;
     let hosts = nodes.iter().map(|node| (node.name.clone(), node.host.anchor)).collect();
     Live { supervisor, hosts, started }.save(&cluster.live_record()).map_err(bad_record)
-}
-
-/// As it was first found: once an upgrade has replaced the file, the kernel calls it deleted.
-pub fn own_executable() -> Result<PathBuf, Fault> {
-    static PATH: LazyLock<io::Result<PathBuf>> = LazyLock::new(std::env::current_exe);
-    (PATH.as_ref().cloned()).or_fault(Code::ClusterStartFailed, || "cannot find berth's executable")
 }
 
 fn phase(name: &str) {

@@ -48,7 +48,7 @@ impl Supervisor<'_> {
         let cgroup = self.child_cgroup(&short_node_name(index))?;
         cgroup.save(&folder.join("cgroup.json")).map_err(bad_record)?;
 
-        let mut berth_folder = super::own_executable()?;
+        let mut berth_folder = crate::process::own_executable()?;
         let berth = Path::new(BERTH_FOLDER).join(berth_folder.file_name().unwrap_or_default());
         berth_folder.pop();
         let storage = self.cluster.hosts_folder().join(&name);

@@ -19,9 +19,9 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::logs;
-use crate::cluster::Process;
 use crate::files::OrCannot;
 use crate::layout::Home;
+use crate::process::Process;
 
 /// How long one step of starting may take. Generous, for busy CI runners.
 const PATIENCE: Duration = Duration::from_secs(180);

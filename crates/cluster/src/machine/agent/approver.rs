@@ -13,8 +13,7 @@ use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use x509_parser::prelude::{FromDer, GeneralName, ParsedExtension, X509CertificationRequest};
 
-use super::Agent;
-use super::server::insist;
+use super::{Agent, insist};
 use crate::api::{Api, Signer, address_of, ready_condition, reason};
 use crate::machine::{Wishes, ask, checks};
 use crate::supervisor::control_plane::ControlPlane;

@@ -9,8 +9,7 @@ use berth_fault::Fault;
 use berth_network::{Namespace, subnet_of};
 use k8s_openapi::api::core::v1::ConfigMap;
 
-use super::Agent;
-use super::server::insist;
+use super::{Agent, insist};
 use crate::api::{Api, reason};
 use crate::machine::ask;
 use crate::supervisor::control_plane::ControlPlane;

@@ -8,8 +8,7 @@ use berth_daemon::Election;
 use berth_fault::Fault;
 use berth_network::{FloatingAddress, Namespace};
 
-use super::Agent;
-use super::server::insist;
+use super::{Agent, insist};
 use crate::api::Api;
 use crate::machine::ask;
 use crate::supervisor::control_plane::ControlPlane;

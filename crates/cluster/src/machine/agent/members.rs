@@ -8,8 +8,7 @@ use berth_fault::{Code, Fault};
 use k8s_openapi::api::core::v1::Node;
 use tokio::time::{Instant, sleep};
 
-use super::Agent;
-use super::server::insist;
+use super::{Agent, insist};
 use crate::api::{Api, reason};
 use crate::machine::ask;
 use crate::machine::etcd::{Etcd, Member};

@@ -15,12 +15,13 @@ use std::convert::Infallible;
 use std::net::TcpListener;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::time::Duration;
 
 use berth_fault::{Code, Fault, OrFault};
 use berth_network::Namespace;
 use berth_runtime::Cgroup;
 use berth_state::{ProcessId, Record};
-use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
+use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
@@ -30,12 +31,12 @@ use super::service::{self, AGENT};
 use super::spec::Spec;
 use super::{Machine, RELAY, ServiceProxy};
 use crate::api::{Caller, Signer};
-use crate::cluster::Process;
 use crate::files::{self, PRIVATE, bad_record};
+use crate::process::{Process, own_executable, raise_file_limit};
 use crate::sockets::Socket;
+use crate::supervisor::logs;
 use crate::supervisor::ports::{self, Destination};
 use crate::supervisor::services::Services;
-use crate::supervisor::{logs, own_executable};
 
 const NODE: &str = "node";
 
@@ -62,9 +63,9 @@ impl<'a> Agent<'a> {
         if machine.agent().is_some_and(|other| other != own) {
             return Err(Fault::new(Code::ObjectConflict, "berth's agent already runs"));
         }
+        // Now, before an upgrade can replace the file.
         own_executable()?;
-        let maximum = getrlimit(Resource::Nofile).maximum;
-        _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+        raise_file_limit();
         files::make_folder(&home.run_folder(), PRIVATE)?;
         files::make_folder(&home.logs_folder(), PRIVATE)?;
         Process(own).save(&home.process_record(AGENT)).map_err(bad_record)?;
@@ -179,5 +180,19 @@ impl<'a> Agent<'a> {
         tracing::info!("starting again: {why}");
         let error = Command::new(own_executable()?).args(std::env::args_os().skip(1)).exec();
         Err(Fault::new(Code::ClusterStartFailed, "cannot start the agent again").caused_by(&error))
+    }
+}
+
+/// Repeats `step` until it succeeds. A failure is logged once it has lasted.
+async fn insist<T, F: Future<Output = Result<T, Fault>>>(step: impl Fn() -> F) -> T {
+    let mut failures = 0_u32;
+    loop {
+        match step().await {
+            Ok(done) => return done,
+            Err(fault) if failures >= 64 && failures.is_power_of_two() => tracing::warn!("{fault}"),
+            Err(_) => {}
+        }
+        failures = failures.saturating_add(1);
+        tokio::time::sleep(Duration::from_millis((50 + 2 * u64::from(failures)).min(1000))).await;
     }
 }

@@ -3,13 +3,12 @@
 use std::convert::Infallible;
 use std::net::Ipv4Addr;
 use std::process::Command;
-use std::time::Duration;
 
 use berth_fault::{Code, Fault};
 use berth_network::Namespace;
 use berth_state::Durability;
 
-use super::Agent;
+use super::{Agent, insist};
 use crate::api::Api;
 
 use crate::machine::spec::{Shared, Spec};
@@ -135,19 +134,5 @@ impl Agent<'_> {
             }
         };
         ask("publish the cluster's settings", publish).await
-    }
-}
-
-/// Repeats `step` until it succeeds. A failure is logged once it has lasted.
-pub async fn insist<T, F: Future<Output = Result<T, Fault>>>(step: impl Fn() -> F) -> T {
-    let mut failures = 0_u32;
-    loop {
-        match step().await {
-            Ok(done) => return done,
-            Err(fault) if failures >= 64 && failures.is_power_of_two() => tracing::warn!("{fault}"),
-            Err(_) => {}
-        }
-        failures = failures.saturating_add(1);
-        tokio::time::sleep(Duration::from_millis((50 + 2 * u64::from(failures)).min(1000))).await;
     }
 }

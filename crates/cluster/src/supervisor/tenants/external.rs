@@ -21,8 +21,8 @@ use super::{Host, hosted, unavailable};
 use crate::api::{Api, Signer};
 use crate::files::{self, OrCannot};
 use crate::pki::{Identity, Pair};
+use crate::process::own_executable;
 use crate::supervisor::controller::CONTROLLER;
-use crate::supervisor::own_executable;
 use crate::supervisor::services::Services;
 
 /// The controller's copy, which names the server by its address.
