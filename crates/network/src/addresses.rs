@@ -25,11 +25,6 @@ impl Addresses {
         self.range
     }
 
-    /// The node's own address in the range. It is never handed out.
-    pub fn gateway(&self) -> Ipv4Addr {
-        gateway(self.range)
-    }
-
     /// Marks the address of an adopted pod as used. An address from another range is ignored.
     pub fn reserve(&mut self, address: Ipv4Addr) {
         if is_for_pods(self.range, address) {
@@ -68,6 +63,7 @@ pub(crate) fn nth(range: Ipv4Net, offset: u32) -> Ipv4Addr {
     Ipv4Addr::from_bits(range.network().to_bits().saturating_add(offset))
 }
 
+/// The node's own address in the range. It is never handed out.
 pub(crate) fn gateway(range: Ipv4Net) -> Ipv4Addr {
     nth(range, 1)
 }
@@ -92,7 +88,7 @@ mod tests {
     #[test]
     fn network_gateway_and_broadcast_are_never_handed_out() {
         let mut addresses = addresses("10.0.0.11/29");
-        assert_eq!(addresses.gateway(), Ipv4Addr::new(10, 0, 0, 9));
+        assert_eq!(gateway(addresses.range()), Ipv4Addr::new(10, 0, 0, 9));
         assert_eq!(drain(&mut addresses), [10, 11, 12, 13, 14]);
         let fault = addresses.allocate().unwrap_err();
         assert_eq!(fault.code, Code::AddressRangeFull);

@@ -35,8 +35,7 @@ impl Uplink {
         let namespace = namespace.clone();
         let job = async move {
             let links = netlink::links(&namespace)?;
-            let all = netlink::dump(|| links.get_addresses()).await;
-            let found = (all.to(|| "list the host's addresses")?.into_iter())
+            let found = (netlink::host_addresses(&links).await?.into_iter())
                 .filter(|found| found.ifindex() != netlink::LOOPBACK)
                 .find(|found| netlink::ipv4(found.local()) == Some(address));
             let link = match &found {

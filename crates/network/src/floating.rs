@@ -76,7 +76,7 @@ pub async fn subnet_of(namespace: &Namespace, address: Ipv4Addr) -> Result<Optio
 }
 
 async fn link_of(links: &Links, address: Ipv4Addr) -> Result<Option<(u32, Ipv4Net)>, Fault> {
-    let all = netlink::dump(|| links.get_addresses()).await.to(|| "list the host's addresses")?;
+    let all = netlink::host_addresses(links).await?;
     let found = all.into_iter().find(|found| netlink::ipv4(found.local()) == Some(address));
     Ok(found.map(|found| (found.ifindex(), Ipv4Net::new_assert(address, found.prefix_len()))))
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use berth_fault::{Code, Fault};
 use ipnet::Ipv4Net;
-use nlink::netlink::messages::LinkMessage;
+use nlink::netlink::messages::{AddressMessage, LinkMessage, RouteMessage};
 use nlink::netlink::types::link::OperState;
 use nlink::netlink::types::route::RouteProtocol;
 use nlink::{Connection, Ipv4Route, Route};
@@ -47,6 +47,19 @@ pub(crate) fn nftables(namespace: &Namespace) -> Result<Connection<nlink::Nftabl
 pub(crate) fn route(range: impl Into<Ipv4Net>) -> Ipv4Route {
     let range = range.into();
     Ipv4Route::new(range.network(), range.prefix_len()).protocol(RouteProtocol::Other(PROTOCOL))
+}
+
+/// Whether it has the mark that [`route`] gives.
+pub(crate) fn is_ours(route: &RouteMessage) -> bool {
+    route.protocol().number() == PROTOCOL
+}
+
+pub(crate) async fn host_routes(links: &Links) -> Result<Vec<RouteMessage>, Fault> {
+    dump(|| links.get_routes()).await.to(|| "list the host's routes")
+}
+
+pub(crate) async fn host_addresses(links: &Links) -> Result<Vec<AddressMessage>, Fault> {
+    dump(|| links.get_addresses()).await.to(|| "list the host's addresses")
 }
 
 pub(crate) async fn find_link(links: &Links, name: &str) -> Result<Option<LinkMessage>, Fault> {

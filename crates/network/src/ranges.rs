@@ -24,6 +24,15 @@ const POOLS: [Ipv4Net; 3] = [
     Ipv4Net::new_assert(Ipv4Addr::new(192, 168, 128, 0), 17),
 ];
 
+/// What no pod or node can have: "this network", loopback, link-local, and multicast with all
+/// above it.
+pub(crate) const RESERVED: [Ipv4Net; 4] = [
+    Ipv4Net::new_assert(Ipv4Addr::UNSPECIFIED, 8),
+    Ipv4Net::new_assert(Ipv4Addr::new(127, 0, 0, 0), 8),
+    Ipv4Net::new_assert(Ipv4Addr::new(169, 254, 0, 0), 16),
+    Ipv4Net::new_assert(Ipv4Addr::new(224, 0, 0, 0), 3),
+];
+
 /// Claims a private range that overlaps none of the host's routes, or returns the one that `tag`
 /// already holds. [`Vpc::remove`](crate::Vpc::remove) frees it.
 pub async fn claim_range(
@@ -161,7 +170,7 @@ pub(crate) async fn release(links: &Links, tag: Tag) -> Result<(), Fault> {
 
 /// The addresses that the tag has added, each with its link's index.
 async fn own_addresses(links: &Links, tag: Tag) -> Result<Vec<(u32, Ipv4Addr)>, Fault> {
-    let all = netlink::dump(|| links.get_addresses()).await.to(|| "list the host's addresses")?;
+    let all = netlink::host_addresses(links).await?;
     // An address that was given no label has its link's name.
     let is_ours = |label: &str| label == tag.address_label() || tag.owns_link(label);
     let ours = all.iter().filter(|found| found.label().is_some_and(is_ours));
@@ -194,7 +203,7 @@ async fn delete(links: &Links, tag: Tag, range: Ipv4Net) -> Result<(), Fault> {
 }
 
 async fn read(links: &Links) -> Result<Vec<Routed>, Fault> {
-    let routes = netlink::dump(|| links.get_routes()).await.to(|| "list the host's routes")?;
+    let routes = netlink::host_routes(links).await?;
     Ok(routes.iter().filter_map(Routed::parse).collect())
 }
 

@@ -97,8 +97,7 @@ impl Fabric {
         }
         self.observe_addresses(&mut seen).await.to(|| "list the host's addresses")?;
         self.observe_neighbors(&mut seen).await.to(|| "list the host's neighbours")?;
-        let routes = netlink::dump(|| self.links.get_routes()).await;
-        for route in routes.to(|| "list the host's routes")? {
+        for route in netlink::host_routes(&self.links).await? {
             self.observe_route(&route, &mut seen);
         }
         Ok(seen)
@@ -169,7 +168,7 @@ impl Fabric {
         };
         let (via, metric) = (ipv4(route.gateway()), route.priority().unwrap_or(0));
         let link = route.oif().and_then(|index| seen.names.get(&index)).cloned();
-        let is_ours = route.protocol().number() == netlink::PROTOCOL
+        let is_ours = netlink::is_ours(route)
             && (metric == self.tag.metric()
                 || self.range.contains(&range)
                 || self.underlay.is_some());

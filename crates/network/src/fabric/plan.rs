@@ -6,15 +6,8 @@ use std::net::Ipv4Addr;
 use berth_fault::{Code, Fault};
 use ipnet::{IpNet, Ipv4Net};
 
-use crate::{Cluster, Peer, Reach, netlink};
-
-/// "This network", loopback, link-local, and multicast with all above it.
-const RESERVED: [Ipv4Net; 4] = [
-    Ipv4Net::new_assert(Ipv4Addr::UNSPECIFIED, 8),
-    Ipv4Net::new_assert(Ipv4Addr::new(127, 0, 0, 0), 8),
-    Ipv4Net::new_assert(Ipv4Addr::new(169, 254, 0, 0), 16),
-    Ipv4Net::new_assert(Ipv4Addr::new(224, 0, 0, 0), 3),
-];
+use crate::ranges::RESERVED;
+use crate::{Cluster, Peer, Reach, netlink, overlap};
 
 /// What the host has, apart from our own.
 #[derive(Debug, Default)]
@@ -108,7 +101,7 @@ impl<'a> Claim<'a> {
 
     fn objection(self, cluster: &Cluster, host: &Host) -> Option<String> {
         let Self { range, address, .. } = self;
-        let overlaps = |other: &Ipv4Net| other.contains(&range) || range.contains(other);
+        let overlaps = |other: &Ipv4Net| overlap(range, *other);
         if range.prefix_len() < 8 || RESERVED.iter().any(overlaps) {
             return Some("no pods can have that range".into());
         }

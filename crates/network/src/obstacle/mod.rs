@@ -31,8 +31,7 @@ pub async fn obstacles(namespace: &Namespace, tag: &str) -> Vec<Fault> {
         let tag = Tag::parse(tag)?;
         let job = async move {
             let packets = packet::typical(&namespace, tag).await?;
-            let mut tables = nftables::read(&namespace).await?;
-            tables.extend(legacy::read(&namespace));
+            let tables = read_tables(&namespace).await?;
             Ok(tables.iter().flat_map(|table| table.obstacles(&packets)).collect())
         };
         Worker::start()?.run(job).await
@@ -47,8 +46,7 @@ pub async fn host_obstacles(
 ) -> Result<(Vec<Fault>, Vec<Fault>), Fault> {
     let namespace = namespace.clone();
     let job = async move {
-        let mut tables = nftables::read(&namespace).await?;
-        tables.extend(legacy::read(&namespace));
+        let tables = read_tables(&namespace).await?;
         let (mut ours, mut theirs) = (Vec::new(), Vec::new());
         for tag in packet::tags(&namespace).await? {
             let packets = packet::typical(&namespace, tag).await?;
@@ -61,6 +59,12 @@ pub async fn host_obstacles(
         Ok((ours, theirs))
     };
     Worker::start()?.run(job).await
+}
+
+async fn read_tables(namespace: &Namespace) -> Result<Vec<Table>, Fault> {
+    let mut tables = nftables::read(namespace).await?;
+    tables.extend(legacy::read(namespace));
+    Ok(tables)
 }
 
 struct Table {

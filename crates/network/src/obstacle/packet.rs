@@ -8,7 +8,7 @@ use nlink::netlink::messages::RouteMessage;
 use nlink::netlink::types::route::RouteType;
 
 use crate::fabric::tunnel;
-use crate::netlink::{self, Attempt, ipv4};
+use crate::netlink::{self, Links, ipv4};
 use crate::tag::Tag;
 use crate::{Namespace, egress};
 
@@ -38,6 +38,20 @@ pub(super) struct End {
     pub link: String,
     pub index: u32,
     pub address: Ipv4Addr,
+}
+
+impl End {
+    /// `address`, behind the link that `route` leaves by.
+    pub async fn behind(links: &Links, route: Option<&RouteMessage>, address: Ipv4Addr) -> Self {
+        let index = route.and_then(RouteMessage::oif).unwrap_or(0);
+        let link = links.get_link_by_index(index).await.ok().flatten();
+        Self { link: link.map(|link| link.name_or("").into()).unwrap_or_default(), index, address }
+    }
+
+    /// One of the host's own addresses.
+    pub fn host(address: Ipv4Addr) -> Self {
+        Self { link: String::new(), index: 0, address }
+    }
 }
 
 #[derive(Clone)]
@@ -74,35 +88,27 @@ pub(super) fn padded(link: &str) -> Vec<u8> {
 
 pub(super) async fn typical(namespace: &Namespace, tag: Tag) -> Result<Vec<Packet>, Fault> {
     let links = netlink::links(namespace)?;
-    let end = async |route: Option<&RouteMessage>, address| {
-        let index = route.and_then(RouteMessage::oif).unwrap_or(0);
-        let link = links.get_link_by_index(index).await.ok().flatten();
-        End { link: link.map(|link| link.name_or("").into()).unwrap_or_default(), index, address }
-    };
     let first_pod = |route: &RouteMessage| {
         ipv4(route.destination()).map(|range| Ipv4Addr::from_bits(range.to_bits() | 2))
     };
-    let mut routes = netlink::dump(|| links.get_routes()).await.to(|| "list the host's routes")?;
-    routes.retain(|route| {
-        route.protocol().number() == netlink::PROTOCOL && route.priority() == Some(tag.metric())
-    });
+    let mut routes = netlink::host_routes(&links).await?;
+    routes.retain(|route| netlink::is_ours(route) && route.priority() == Some(tag.metric()));
     let claim = routes.iter().find(|route| route.route_type() == RouteType::Unreachable);
     let address = claim.and_then(first_pod).unwrap_or(Ipv4Addr::UNSPECIFIED);
     let is_cluster = netlink::find_link(&links, &tag.uplink()).await?.is_some();
     let link = if is_cluster { tag.uplink() } else { tag.pod_link(address) };
     let inside = End { link, index: u32::MAX, address };
     let default = egress::route_to(&links, egress::ELSEWHERE.into()).await?;
-    let outside = end(default.as_ref(), egress::ELSEWHERE).await;
+    let outside = End::behind(&links, default.as_ref(), egress::ELSEWHERE).await;
 
     let mut packets = egress_packets(&tag.link_prefix(), is_cluster, &inside, &outside);
     let (sample, ours) = (packets[0].clone(), tag.link_prefix());
-    let host = |address| End { link: String::new(), index: 0, address };
     if !is_cluster {
         let gateway = Ipv4Addr::from_bits(address.to_bits() ^ 3);
         let purpose = "what pods send to each other";
         packets.push(Packet { purpose, to: inside.clone(), port: SOME_PORT, ..sample.clone() });
         let purpose = "what pods send to their node, such as DNS queries";
-        let (hook, to, protocol, port) = (Hook::Input, host(gateway), UDP, SOME_PORT);
+        let (hook, to, protocol, port) = (Hook::Input, End::host(gateway), UDP, SOME_PORT);
         packets.push(Packet { purpose, hook, to, protocol, port, ..sample.clone() });
     }
     // One of the other nodes for each link that leads to some.
@@ -111,7 +117,7 @@ pub(super) async fn typical(namespace: &Namespace, tag: Tag) -> Result<Vec<Packe
     routes.dedup_by_key(|route| route.oif());
     for route in &routes {
         let Some((pod, node)) = first_pod(route).zip(ipv4(route.gateway())) else { continue };
-        let remote = end(Some(route), pod).await;
+        let remote = End::behind(&links, Some(route), pod).await;
         let (from, to) = (remote.clone(), inside.clone());
         let pass = Pass::new(format!("-o {ours}+"), format!("oifname \"{ours}*\""));
         let purpose = "what other nodes' pods send to this one's";
@@ -125,7 +131,8 @@ pub(super) async fn typical(namespace: &Namespace, tag: Tag) -> Result<Vec<Packe
         if remote.link == tag.tunnel() {
             let way = egress::route_to(&links, node.into()).await?;
             let own = way.as_ref().and_then(|way| ipv4(way.prefsrc())).unwrap_or(address);
-            packets.push(tunnel_packet(end(way.as_ref(), node).await, host(own)));
+            let from = End::behind(&links, way.as_ref(), node).await;
+            packets.push(tunnel_packet(from, End::host(own)));
         }
     }
     Ok(packets)
@@ -134,8 +141,8 @@ pub(super) async fn typical(namespace: &Namespace, tag: Tag) -> Result<Vec<Packe
 /// The tags that have claimed a range on this host.
 pub(super) async fn tags(namespace: &Namespace) -> Result<Vec<Tag>, Fault> {
     let links = netlink::links(namespace)?;
-    let routes = netlink::dump(|| links.get_routes()).await.to(|| "list the host's routes")?;
-    let ours = routes.iter().filter(|route| route.protocol().number() == netlink::PROTOCOL);
+    let routes = netlink::host_routes(&links).await?;
+    let ours = routes.iter().filter(|route| netlink::is_ours(route));
     let metrics: BTreeSet<u32> = ours.filter_map(RouteMessage::priority).collect();
     metrics.iter().map(|metric| Tag::parse(&format!("{metric:08x}"))).collect()
 }

@@ -29,10 +29,7 @@ pub(super) async fn typical(
     let inside = End { link: prefix.clone(), index, address };
 
     let route = egress::route_to(&links, egress::ELSEWHERE.into()).await?;
-    let index = route.as_ref().and_then(|route| route.oif()).unwrap_or(0);
-    let uplink = links.get_link_by_index(index).await.ok().flatten();
-    let link = uplink.map(|link| link.name_or("").into()).unwrap_or_default();
-    let outside = End { link, index, address: egress::ELSEWHERE };
+    let outside = End::behind(&links, route.as_ref(), egress::ELSEWHERE).await;
 
     // The name comes from a file, and goes into a command.
     let plain = |letter: char| letter.is_ascii_alphanumeric() || "-_.".contains(letter);
@@ -42,7 +39,7 @@ pub(super) async fn typical(
     packets.push(Packet { purpose, to, port: SOME_PORT, ..packets[0].clone() });
     if let Some(port) = api_port {
         let own = route.and_then(|route| netlink::ipv4(route.prefsrc()));
-        let to = End { link: String::new(), index: 0, address: own.unwrap_or(Ipv4Addr::LOCALHOST) };
+        let to = End::host(own.unwrap_or(Ipv4Addr::LOCALHOST));
         let (purpose, hook) = ("what pods send to the API server", Hook::Input);
         packets.push(Packet {
             purpose,

@@ -101,7 +101,7 @@ impl RouteListener {
             }
             NlMsgType::RTM_DELROUTE => {
                 let route = RouteMessage::from_bytes(body).ok()?;
-                route.protocol().number() == netlink::PROTOCOL
+                netlink::is_ours(&route)
                     && (route.priority() == Some(self.tag.metric()) || is_ours(route.oif()?))
             }
             // A route that is replaced goes without a notice of its own.

@@ -14,6 +14,7 @@ use super::table::{REFUSE, Table};
 use super::{API_SERVER, GATEWAY};
 use crate::netlink::{self, Attempt, ipv4};
 use crate::nftables::{DESTINATION, SOURCE, filter, load_address, match_ipv4};
+use crate::ranges::RESERVED;
 use crate::tag::Tag;
 use crate::veth::INNER_NAME as UPLINK;
 use crate::{Namespace, overlap};
@@ -23,7 +24,6 @@ const fn net(a: u8, b: u8, prefix_len: u8) -> Ipv4Net {
 }
 
 const LINK_LOCAL: Ipv4Net = net(169, 254, 16);
-const NEVER: [Ipv4Net; 4] = [net(0, 0, 8), net(127, 0, 8), LINK_LOCAL, net(224, 0, 3)];
 const PRIVATE: [Ipv4Net; 4] =
     [net(10, 0, 8), net(100, 64, 10), net(172, 16, 12), net(192, 168, 16)];
 
@@ -85,7 +85,7 @@ impl Breach {
 /// Where pods may go: public addresses and `granted` networks, but none of `barred`.
 pub fn exits(granted: &[Ipv4Net], barred: &[Ipv4Net]) -> Vec<Ipv4Net> {
     let open = [without(vec![Ipv4Net::default()], &PRIVATE), granted.into()].concat();
-    without(Ipv4Net::aggregate(&open), &[&NEVER, barred].concat())
+    without(Ipv4Net::aggregate(&open), &[&RESERVED, barred].concat())
 }
 
 fn without(mut ranges: Vec<Ipv4Net>, holes: &[Ipv4Net]) -> Vec<Ipv4Net> {
@@ -189,7 +189,7 @@ pub(super) async fn refusals(router: &Namespace, tag: Tag) -> Result<Vec<Refused
 async fn pod_behind(router: &Namespace, link: u32) -> Result<Option<Ipv4Addr>, Fault> {
     let links = netlink::links(router)?;
     let routes = netlink::dump(|| links.get_routes()).await.to(|| "list the router's routes")?;
-    let ours = routes.iter().filter(|route| route.protocol().number() == netlink::PROTOCOL);
+    let ours = routes.iter().filter(|route| netlink::is_ours(route));
     Ok(ours.filter(|route| route.oif() == Some(link)).find_map(|route| ipv4(route.destination())))
 }
 
