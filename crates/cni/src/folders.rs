@@ -3,7 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use berth_fault::program::{self, Machine, Role, Setting};
+use berth_fault::program::{self, Role};
 use berth_fault::{Code, Fault};
 
 use crate::Config;
@@ -82,15 +82,10 @@ impl Folders {
 
     /// Why the plugin `kind` cannot run, as far as reading it shows.
     pub fn examine_one(&self, kind: &str) -> Option<Fault> {
-        let setting = Setting {
-            machine: &Machine::this(),
-            root: Path::new("/"),
-            role: Role::Plugin,
-            path: None,
-            library_path: None,
-        };
         match self.find(kind) {
-            Ok(path) => program::check(&std::path::absolute(path).ok()?, setting).ok()?,
+            Ok(path) => {
+                program::check_on_host(&std::path::absolute(path).ok()?, Role::Plugin).ok()?
+            }
             Err(fault) => Some(fault),
         }
     }

@@ -65,18 +65,16 @@ pub fn check(program: &Path, setting: Setting<'_>) -> io::Result<Option<Fault>> 
     }
 }
 
+/// [`check`], for a program that is to run in this process's own root.
+pub fn check_on_host(program: &Path, role: Role) -> io::Result<Option<Fault>> {
+    let (machine, root) = (&Machine::this(), Path::new("/"));
+    check(program, Setting { machine, root, role, path: None, library_path: None })
+}
+
 /// Why a program of the node's own, such as runc or QEMU, has just failed to run. `None` if nothing
 /// in its files keeps it from running.
 pub fn explain_helper(program: &Path) -> Option<Fault> {
-    let machine = &Machine::this();
-    let setting = Setting {
-        machine,
-        root: Path::new("/"),
-        role: Role::Other,
-        path: None,
-        library_path: None,
-    };
-    let fault = check(program, setting).ok()??;
+    let fault = check_on_host(program, Role::Other).ok()??;
     let summary =
         format!("the node's own {} cannot run: {}", program.file_name()?.display(), fault.summary);
     Some(Fault { code: Code::HelperUnusable, summary, ..fault })
