@@ -121,7 +121,9 @@ fn processes() -> impl Iterator<Item = Pid> {
 fn group_of(pid: Pid) -> Option<Pid> {
     // The second field is the program's name, which may hold anything.
     let stat = read(pid, "stat")?;
-    Pid::from_raw(stat.rsplit(')').next()?.split_whitespace().nth(2)?.parse().ok()?)
+    let group: i32 = stat.rsplit(')').next()?.split_whitespace().nth(2)?.parse().ok()?;
+    // A process that is being reaped shows -1, which is no `Pid`.
+    Pid::from_raw(group.max(0))
 }
 
 fn entries(folder: &str) -> impl Iterator<Item = fs::DirEntry> + use<> {
