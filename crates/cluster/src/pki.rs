@@ -1,7 +1,7 @@
 //! A cluster's certificate authorities, and the certificates and kubeconfigs that they sign.
 //!
-//! Only the authorities and the service account key last. The supervisor issues every other
-//! certificate as it starts, so each one names the addresses of that run.
+//! Only the authorities and the service account key last. A supervisor or an agent issues every
+//! other certificate as it starts, so each one names the addresses of that run.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;

@@ -15,7 +15,7 @@ use crate::Cluster;
 use crate::pki::{Identity, Pki};
 use crate::spec::Spec;
 pub use dial::{Caller, SERVER_NAME};
-pub use nodes::{address_of, on_node, pod_range_of, ready_condition};
+pub use nodes::{address_of, is_node_ready, on_node, pod_range_of, ready_condition};
 pub use signing::{Signer, serving_certificate};
 
 pub struct Api {

@@ -119,6 +119,10 @@ pub fn ready_condition(node: &Node) -> Option<&NodeCondition> {
     node.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == "Ready")
 }
 
+pub fn is_node_ready(node: &Node) -> bool {
+    ready_condition(node).is_some_and(|ready| ready.status == "True")
+}
+
 fn usable(node: Node, stale: Option<&Time>, network: NetworkKind) -> Result<Ipv4Net, String> {
     let ready = ready_condition(&node).ok_or("it has no Ready condition")?;
     if stale.is_some() && ready.last_heartbeat_time.as_ref() == stale {

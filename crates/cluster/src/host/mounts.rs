@@ -25,7 +25,7 @@ pub fn is_system(point: &Path) -> bool {
 }
 
 /// The kernel writes a space, tab, newline or backslash as `\` and three octal digits.
-fn unescape(mut field: &[u8]) -> PathBuf {
+pub fn unescape(mut field: &[u8]) -> PathBuf {
     let mut path = Vec::new();
     loop {
         field = match field {

@@ -1,12 +1,11 @@
 //! The mounts that a node leaves when its processes have ended.
 
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use berth_fault::Fault;
 
 use crate::files::{self, OrCannot};
+use crate::host::unescape;
 
 /// Also the pins by which CNI plugins know the same network namespaces.
 pub fn unmount_all(folder: &Path) -> Result<(), Fault> {
@@ -32,19 +31,6 @@ fn mounts_of(mountinfo: &[u8], folder: &Path) -> Vec<PathBuf> {
     let mut points: Vec<_> = own.into_iter().chain(pins).map(|(_, point)| point).collect();
     points.sort_by(|a, b| b.cmp(a));
     points
-}
-
-/// The kernel writes a space as `\040`.
-fn unescape(mut field: &[u8]) -> PathBuf {
-    let mut bytes = Vec::new();
-    while let [first, rest @ ..] = field {
-        let octal = rest.get(..3).filter(|_| *first == b'\\');
-        let escaped =
-            octal.and_then(|digits| u8::from_str_radix(str::from_utf8(digits).ok()?, 8).ok());
-        bytes.push(escaped.unwrap_or(*first));
-        field = &rest[if escaped.is_some() { 3 } else { 0 }..];
-    }
-    OsString::from_vec(bytes).into()
 }
 
 #[cfg(test)]

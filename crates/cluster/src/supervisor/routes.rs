@@ -14,7 +14,7 @@ use k8s_openapi::api::core::v1::Node;
 use kube::runtime::{WatchStreamExt, reflector, watcher};
 use tokio::sync::watch;
 
-use crate::api::{pod_range_of, ready_condition};
+use crate::api::{is_node_ready, pod_range_of};
 
 const RETRY: Duration = Duration::from_secs(1);
 
@@ -37,7 +37,7 @@ impl Routes {
                 continue;
             };
             via.extend(pod_range_of(node).map(|pods| (pods, address)));
-            let is_down = ready_condition(node).is_none_or(|ready| ready.status != "True");
+            let is_down = !is_node_ready(node);
             // A cordoned node may be about to go.
             let is_cordoned =
                 node.spec.as_ref().is_some_and(|spec| spec.unschedulable == Some(true));

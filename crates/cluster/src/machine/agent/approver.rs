@@ -14,7 +14,7 @@ use kube::ResourceExt;
 use x509_parser::prelude::{FromDer, GeneralName, ParsedExtension, X509CertificationRequest};
 
 use super::{Agent, insist};
-use crate::api::{Api, Signer, address_of, ready_condition, reason};
+use crate::api::{Api, Signer, address_of, is_node_ready, reason};
 use crate::machine::{Wishes, ask, checks};
 use crate::supervisor::control_plane::ControlPlane;
 
@@ -73,12 +73,10 @@ impl Agent<'_> {
         let nodes =
             ask("list the Nodes", async { nodes.list(&<_>::default()).await.map_err(reason) })
                 .await?;
-        let is_up =
-            |node: &&Node| ready_condition(node).is_some_and(|ready| ready.status == "True");
         let others = nodes
             .iter()
             .filter(|node| node.name_any() != asker)
-            .filter(is_up)
+            .filter(|node| is_node_ready(node))
             // It has the address of whichever machine runs it.
             .filter(|node| !berth_manifest::placement::is_virtual(node))
             .filter_map(address_of);

@@ -34,7 +34,7 @@ use self::store::Store;
 
 use super::control_plane::ControlPlane;
 use super::services::Services;
-use crate::api::{Api, address_of, ready_condition, reason};
+use crate::api::{Api, address_of, is_node_ready, reason};
 use crate::layout::Home;
 use crate::programs::API_SERVER;
 
@@ -212,7 +212,7 @@ impl Member {
             address: address_of(node)?,
             pool: node.labels().get(POOL_LABEL).cloned(),
             reserved_for: reservations.map(String::from).collect(),
-            is_ready: ready_condition(node).is_some_and(|ready| ready.status == "True"),
+            is_ready: is_node_ready(node),
             guests: guests.flat_map(|list| list.split(',')).map(String::from).collect(),
         };
         Some((node.name_any(), member))
