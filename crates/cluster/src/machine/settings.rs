@@ -244,7 +244,10 @@ impl Shared {
         }
         let range = |range: Option<Ipv4Net>| range.unwrap_or_default();
         let address = |address: Option<Ipv4Addr>| Vec::from_iter(address);
-        let flags = |it: &Self| Vec::from_iter(it.arguments.iter().map(|each| each.flag.clone()));
+        let flags = |it: &Self| {
+            let all = it.arguments.iter();
+            Vec::from_iter(all.map(|Argument { program, flag }| format!("{program}:{flag}")))
+        };
         let all = [
             differs("podRange", range(self.pod_range), range(other.pod_range)),
             differs("serviceRange", range(self.service_range), range(other.service_range)),
