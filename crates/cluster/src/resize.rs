@@ -10,7 +10,7 @@ use crate::create::fault_after;
 use crate::delete::ReleaseLeases;
 use crate::drain::Drain;
 use crate::files::FolderLock;
-use crate::settings::{MOST_NODES, NodeSettings};
+use crate::settings::NodeSettings;
 use crate::spec::{NodeSpec, Spec};
 use crate::supervisor::Request;
 use crate::{Interrupt, Progress, ranges};
@@ -29,7 +29,8 @@ impl Cluster {
                 .evidence(reason)
         };
         ranges::check_room(spec.pod_range, spec.nodes.len() + 1).map_err(full)?;
-        let index = spec.free_index().ok_or_else(|| full(format!("it has {MOST_NODES}")))?;
+        let index =
+            spec.free_index().ok_or_else(|| full(format!("it has {}", spec.nodes.len())))?;
         let name = self.name().node(index);
         progress(Progress::Phase(format!("Starting {name}")));
         let request =
