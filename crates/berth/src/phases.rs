@@ -1,12 +1,11 @@
-//! Showing how far a slow command has come, asking leave for one, and learning that it should give up.
+//! Showing how far a slow command has come, and asking leave for one.
 
 use std::cell::RefCell;
 use std::io::{IsTerminal, Write};
 use std::time::Duration;
 
-use berth_cluster::{Interrupt, Progress};
+use berth_cluster::Progress;
 use indicatif::{ProgressBar, ProgressStyle};
-use tokio::signal::unix::{SignalKind, signal};
 
 /// Runs `work` with a way to show its progress.
 pub fn showing<T, E>(work: impl AsyncFnOnce(&dyn Fn(Progress)) -> Result<T, E>) -> Result<T, E> {
@@ -14,25 +13,6 @@ pub fn showing<T, E>(work: impl AsyncFnOnce(&dyn Fn(Progress)) -> Result<T, E>) 
     let outcome = crate::block_on(work(&|step| phases.show(step)));
     phases.end(outcome.is_ok());
     outcome
-}
-
-/// Completes on Ctrl-C, a hang-up or SIGTERM, or after `timeout`. From this call on, none of those
-/// signals ends the process.
-pub fn interrupt(timeout: Option<Duration>) -> impl Interrupt {
-    let [mut interrupt, mut hang_up, mut terminate] =
-        [SignalKind::interrupt(), SignalKind::hangup(), SignalKind::terminate()]
-            .map(|kind| signal(kind).expect("these signals can be caught"));
-    let limit = timeout.unwrap_or(Duration::MAX);
-    let expiry = tokio::time::sleep(limit);
-    async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = hang_up.recv() => {}
-            _ = terminate.recv() => {}
-            () = expiry => return format!("timed out after {limit:?}"),
-        }
-        "interrupted".into()
-    }
 }
 
 /// Has the user type `word`, to accept `loss`.

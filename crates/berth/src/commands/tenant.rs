@@ -15,7 +15,8 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 
 use super::get;
-use crate::phases::{confirm, interrupt, showing};
+use crate::interrupts::interrupt;
+use crate::phases::{confirm, showing};
 use crate::{Context, Usage, remote, tenants};
 
 #[derive(clap::Subcommand)]

@@ -17,7 +17,8 @@ use berth_manifest::Label;
 use berth_node::NodeFolder;
 use berth_tenancy::SYSTEM;
 
-use crate::phases::{interrupt, showing};
+use crate::interrupts::interrupt;
+use crate::phases::showing;
 use crate::programs::Downloads;
 use crate::{Context, tenants};
 use options::{NodeFlags, Options};

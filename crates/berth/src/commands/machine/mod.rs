@@ -10,7 +10,8 @@ use berth_cluster::{
 };
 
 use super::cluster::{duration, quote};
-use crate::phases::{confirm, interrupt, showing};
+use crate::interrupts::interrupt;
+use crate::phases::{confirm, showing};
 use crate::programs::ProgramFlags;
 use crate::{Context, Usage, block_on};
 use options::Options;

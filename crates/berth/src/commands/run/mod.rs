@@ -8,7 +8,7 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use berth_image::{DiskCheck, Keychain, PullOptions, Reference, Registries};
+use berth_image::{DiskCheck, PullOptions, Reference};
 use berth_manifest::{Object, ObjectKey};
 use berth_node::TenantName;
 use berth_node::source::files::{Outcome, is_among};
@@ -135,11 +135,9 @@ async fn fetch_images(pods: &[Pod], context: &Context) -> anyhow::Result<()> {
                 && std::io::stderr().is_terminal()
                 && store.find(tenant.as_str(), &reference)?.is_none()
             {
-                let keychain = Keychain::from_file(&context.docker_config())?;
-                let registries = Registries::load(&context.registries_file())?;
                 eprintln!("Pulling {reference}");
                 let progress = Some(progress::pull_bars());
-                let options = PullOptions { keychain, registries, disks, guest: None, progress };
+                let options = PullOptions { disks, progress, ..context.pull_options()? };
                 store.pull(tenant.as_str(), &reference, &options).await?;
             }
         }
