@@ -1,5 +1,7 @@
 //! `berth apply` and `berth delete`.
 
+mod cluster;
+
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -12,7 +14,7 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, Client};
 
 use crate::local::{self, Daemon};
-use crate::remote::{self, Place};
+use crate::remote::Place;
 use crate::{Context, Usage, reach, tenants};
 
 #[derive(clap::Args)]
@@ -146,7 +148,7 @@ async fn apply_there(
                 warn(&pair.warning);
             }
         }
-        remote::apply(&client, documents).await?;
+        cluster::apply(&client, documents).await?;
     }
     Ok(())
 }
@@ -161,7 +163,7 @@ async fn delete_there(
     let mut all_found = true;
     for (tenant, documents) in by_tenant(place, &mut converted)?.into_iter().rev() {
         let client = place.connect_to(tenant.as_deref(), context).await?;
-        all_found &= remote::delete(&client, &documents, grace).await?;
+        all_found &= cluster::delete(&client, &documents, grace).await?;
     }
     Ok(all_found)
 }
