@@ -5,6 +5,7 @@
 //! overlayfs stacks into a root. This crate knows nothing of pods or Kubernetes.
 
 mod archive;
+mod bridge;
 mod builtin;
 mod digest;
 mod disk;

@@ -1,15 +1,12 @@
 //! Pulling: choose an endpoint and credentials, then stream each missing layer into the store.
 
 use std::collections::HashSet;
-use std::io;
 use std::sync::Arc;
 
 use berth_fault::{Code, Fault};
-use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use tokio::sync::mpsc;
-use tokio_util::io::{StreamReader, SyncIoBridge};
 
+use crate::bridge::{blocking, pipe};
 use crate::layer::{Expected, PARALLEL};
 use crate::manifest::{self, Configuration, Descriptor, Document, Manifest};
 use crate::registry::{Endpoint, Session, is_barred};
@@ -234,23 +231,5 @@ impl Pull<'_> {
         downloaded.and(unpacked)?;
         self.options.report(Progress::Stored { layer });
         Ok(())
-    }
-}
-
-/// Carries chunks from a task to a reader that blocks.
-pub(crate) fn pipe() -> (mpsc::Sender<Bytes>, impl io::Read + Send + use<>) {
-    let (sender, mut receiver) = mpsc::channel(16);
-    let chunks = stream::poll_fn(move |context| receiver.poll_recv(context));
-    (sender, SyncIoBridge::new(StreamReader::new(chunks.map(io::Result::Ok))))
-}
-
-/// Runs `job` off the async threads, which serve every other pod.
-pub(crate) async fn blocking<T: Send + 'static>(
-    job: impl FnOnce() -> Result<T, Fault> + Send + 'static,
-) -> Result<T, Fault> {
-    match tokio::task::spawn_blocking(job).await.map_err(|error| error.try_into_panic()) {
-        Ok(outcome) => outcome,
-        Err(Ok(panic)) => std::panic::resume_unwind(panic),
-        Err(Err(_)) => Err(Fault::new(Code::RegistryUnreachable, "berth stopped during the pull")),
     }
 }

@@ -10,8 +10,8 @@ use reqwest::{RequestBuilder, Response, StatusCode, Url};
 use tokio::sync::mpsc;
 
 use super::{DiskCheck, Origin, Staged, too_large};
-use crate::pull::{blocking, pipe};
-use crate::registry::client::{self, Client, Unanswered};
+use crate::bridge::{blocking, pipe};
+use crate::registry::client::{Client, Unanswered};
 use crate::registry::{Credential, Endpoint, Failure};
 use crate::store::Work;
 use crate::{Digest, Image, Progress, PullOptions, Reference, Store, limits};
@@ -39,8 +39,7 @@ impl Store {
         let (stored, digest) = (stored.filter(|_| pinned.is_none()), origin.digest);
         let stored = stored.as_ref();
         let attempt = |endpoint: Endpoint| async move {
-            let (settings, guest) = (endpoint.clone(), options.guest.clone());
-            let client = blocking(move || client::build(&settings, guest)).await?;
+            let client = Client::open(endpoint.clone(), options.guest.clone()).await?;
             let download = Download { endpoint: &endpoint, client, options, digest, check };
             download.run(self, tenant, reference, stored).await
         };

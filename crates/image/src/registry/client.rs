@@ -1,15 +1,16 @@
 //! The HTTP client for one endpoint: whom it trusts, who it says it is, and its proxy.
 
-use rustls::crypto::CryptoProvider;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use berth_fault::{Code, Fault, chain};
 use reqwest::{Certificate, Identity, RequestBuilder, Response, Url, redirect};
+use rustls::crypto::CryptoProvider;
 
 use super::Endpoint;
 use super::guard::{Guard, Guest};
+use crate::bridge::blocking;
 
 /// Where Docker keeps each registry's certificates, in a folder named for its host and port.
 pub const CERTS_D: &str = "/etc/docker/certs.d";
@@ -27,6 +28,10 @@ pub enum Unanswered {
 }
 
 impl Client {
+    pub async fn open(endpoint: Endpoint, guest: Option<Guest>) -> Result<Self, Fault> {
+        blocking(move || build(&endpoint, guest)).await
+    }
+
     pub fn get(&self, url: Url) -> RequestBuilder {
         self.http.get(url)
     }
@@ -46,7 +51,7 @@ impl Client {
 }
 
 /// Reads the system's trust store, so it blocks.
-pub fn build(endpoint: &Endpoint, guest: Option<Guest>) -> Result<Client, Fault> {
+fn build(endpoint: &Endpoint, guest: Option<Guest>) -> Result<Client, Fault> {
     tls_provider();
     let authorities = authorities(endpoint)?;
     // Client certificates are the operator's.

@@ -11,12 +11,11 @@ use tokio::sync::mpsc;
 
 use super::Endpoint;
 use super::auth::{Applicant, Challenge};
-use super::client::{self, Client, Unanswered};
+use super::client::{Client, Unanswered};
 use super::failure::{Failure, read_document, tls_error};
 use super::keychain::Credential;
 use crate::digest::corrupt;
 use crate::manifest::{self, Descriptor};
-use crate::pull::blocking;
 use crate::{Digest, Progress, PullOptions, Reference};
 
 pub struct Session<'a> {
@@ -37,8 +36,7 @@ impl<'a> Session<'a> {
         image: &'a Reference,
         options: &'a PullOptions,
     ) -> Result<Self, Fault> {
-        let (settings, guest) = (endpoint.clone(), options.guest.clone());
-        let client = blocking(move || client::build(&settings, guest)).await?;
+        let client = Client::open(endpoint.clone(), options.guest.clone()).await?;
         let (authorization, plain) = Default::default();
         Ok(Self { endpoint, image, options, client, credential: None, authorization, plain })
     }

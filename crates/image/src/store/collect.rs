@@ -5,10 +5,10 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use berth_fault::{Code, Fault};
-use berth_state::{Durability, Record, RecordError, remove_tree};
+use berth_state::{Durability, Record, RecordError};
 use serde::{Deserialize, Serialize};
 
-use super::work::{PINS, Work};
+use super::work::{PINS, Work, discard};
 use super::{Image, OrUnusable, Store, remove_file};
 use crate::Digest;
 
@@ -106,9 +106,7 @@ impl Store {
         let abandoned: Vec<_> = self.entries("work")?.into_iter().filter_map(take).collect();
         drop(lock);
         for (path, _held) in abandoned {
-            if let Err(error) = remove_tree(&path) {
-                tracing::warn!("cannot remove {}: {error}", path.display());
-            }
+            discard(&path);
         }
         Ok(())
     }

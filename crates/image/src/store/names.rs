@@ -112,9 +112,7 @@ impl Store {
             named.iter().any(|name| name.is_twin_of(other))
                 && (other.is_tag() || !others.iter().any(|tag| tag.is_twin_of(other)))
         });
-        for Name { naming, .. } in named.iter().chain(twins) {
-            remove_file(&self.name_path(naming.tenant.as_deref(), &naming.reference))?;
-        }
+        named.iter().chain(twins).try_for_each(|name| self.forget(name))?;
         drop(lock);
         self.collect()
     }
@@ -147,6 +145,11 @@ impl Store {
         Ok(self.image(name))
     }
 
+    /// Removes the record of `name`, and leaves its layers. The caller has the exclusive lock.
+    pub(super) fn forget(&self, name: &Name) -> Result<(), Fault> {
+        remove_file(&self.name_path(name.naming.tenant.as_deref(), &name.naming.reference))
+    }
+
     pub(super) fn names(&self) -> Result<Vec<Name>, Fault> {
         self.entries("names")?.iter().filter_map(|path| load(path).transpose()).collect()
     }
@@ -168,7 +171,7 @@ impl Store {
     }
 
     /// Hashed, because a reference can be longer than a file name.
-    pub(super) fn name_path(&self, tenant: Option<&str>, reference: &Reference) -> PathBuf {
+    fn name_path(&self, tenant: Option<&str>, reference: &Reference) -> PathBuf {
         let key = match tenant {
             Some(tenant) => format!("{reference} {tenant}"),
             None => reference.to_string(),

@@ -7,8 +7,8 @@ use std::time::SystemTime;
 use berth_fault::Fault;
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_NOW};
 
+use super::Store;
 use super::names::Name;
-use super::{Store, remove_file};
 use crate::{Digest, Reference};
 
 impl Store {
@@ -43,9 +43,7 @@ impl Store {
         }
         let last_use = |names: &Vec<Name>| names.iter().map(|name| self.last_use(name)).max();
         let names = images.into_values().min_by_key(last_use).unwrap_or_default();
-        for Name { naming, .. } in &names {
-            remove_file(&self.name_path(naming.tenant.as_deref(), &naming.reference))?;
-        }
+        names.iter().try_for_each(|name| self.forget(name))?;
         Ok(names.into_iter().max_by_key(Name::is_tag).map(|name| name.naming.reference))
     }
 

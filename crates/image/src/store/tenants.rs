@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use berth_fault::Fault;
 
-use super::{Store, remove_file};
+use super::Store;
 use crate::Digest;
 
 impl Store {
@@ -14,7 +14,7 @@ impl Store {
         let lock = self.exclusive()?;
         let removed = (self.names()?.iter())
             .filter(|name| name.naming.tenant.as_deref() == Some(tenant))
-            .map(|name| remove_file(&self.name_path(Some(tenant), &name.naming.reference)))
+            .map(|name| self.forget(name))
             .fold(Ok(()), Result::and);
         drop(lock);
         removed.and(self.collect())

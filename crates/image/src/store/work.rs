@@ -142,7 +142,7 @@ impl Drop for Work {
     }
 }
 
-fn discard(path: &Path) {
+pub(super) fn discard(path: &Path) {
     if let Err(error) = remove_tree(path) {
         tracing::warn!("cannot remove {}: {error}", path.display());
     }
