@@ -3,7 +3,7 @@
 use std::io::{ErrorKind, Read};
 use std::path::Path;
 
-use berth_cni::{Config, Folders};
+use berth_cni::{Config, Folders, Plugin};
 use berth_fault::{Code, Fault};
 use berth_network::IpNet;
 use serde_json::Value;
@@ -88,13 +88,18 @@ fn empty_caches() -> Option<Fault> {
     Some(fault)
 }
 
+/// The file that the agent behind `plugin` makes, if it has an agent.
+fn agent_file(plugin: &Plugin) -> Option<&str> {
+    let (_, key, file) = AGENT_FILES.iter().find(|(kind, ..)| *kind == plugin.kind)?;
+    Some(plugin.body.get(*key).and_then(Value::as_str).unwrap_or(file))
+}
+
 fn absent_agents(config: &Config) -> impl Iterator<Item = (&str, &str)> {
     config.plugins.iter().filter_map(|plugin| {
-        let (agent, key, file) = AGENT_FILES.iter().find(|(kind, ..)| *kind == plugin.kind)?;
-        let file = plugin.body.get(*key).and_then(Value::as_str).unwrap_or(file);
+        let file = agent_file(plugin)?;
         let is_optional = plugin.body.get("nodename_file_optional") == Some(&Value::Bool(true));
         (!is_optional && matches!(Path::new(file).try_exists(), Ok(false)))
-            .then_some((*agent, file))
+            .then_some((plugin.kind.as_str(), file))
     })
 }
 
@@ -107,7 +112,8 @@ pub fn ranges(config: &Config) -> Vec<IpNet> {
         let subnets = sets.flatten().chain([ipam]).filter_map(|range| range["subnet"].as_str());
         ranges.extend(subnets.filter_map(|subnet| subnet.parse::<IpNet>().ok()));
         if plugin.kind == "flannel" {
-            let file = super::read(AGENT_FILES[0].2).unwrap_or_default();
+            let file =
+                agent_file(plugin).and_then(|path| super::read(path).ok()).unwrap_or_default();
             let subnets = file.lines().filter_map(|line| line.strip_prefix("FLANNEL_SUBNET="));
             ranges.extend(subnets.filter_map(|subnet| subnet.parse::<IpNet>().ok()));
         }
