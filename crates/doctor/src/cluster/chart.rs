@@ -107,7 +107,7 @@ impl<'a> Chart<'a> {
 
     pub fn in_catalogue(&self) -> Option<Finding> {
         let (whole, public) = (self.paste(true), self.paste(false));
-        let mut finding = log::recognise(&whole).filter(|finding| finding.code != Code::Unknown)?;
+        let mut finding = log::known_fault(&whole)?;
         if whole != public {
             let in_public = log::recognise(&public).filter(|found| found.code == finding.code);
             finding.evidence = in_public.map_or_else(|| vec![self.withheld()], |it| it.evidence);

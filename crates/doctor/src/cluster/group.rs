@@ -78,7 +78,7 @@ fn finding(causes: &[&Case<'_>], victims: &[&Case<'_>], scope: &Scope) -> Findin
     finding
 }
 
-/// As in "the node a, and 2 pods: shop/web-1, shop/web-2".
+/// As in "the node a and 2 pods (shop/web-1, shop/web-2)".
 fn roll_call(cases: &[&Case<'_>]) -> Option<String> {
     let (mut nodes, mut pods) = (Vec::new(), Vec::new());
     for case in cases {

@@ -49,6 +49,11 @@ impl Scope {
         }
     }
 
+    /// Whether the user asks about this very pod.
+    fn names(&self, pod: &Pod) -> bool {
+        matches!(self, Self::Pod { .. }) && self.covers(pod)
+    }
+
     pub fn covers(&self, pod: &Pod) -> bool {
         self.namespace().is_none_or(|own| pod.metadata.namespace.as_deref() == Some(own))
             && !matches!(self, Self::Pod { name, .. } if pod.metadata.name.as_ref() != Some(name))
@@ -109,8 +114,7 @@ impl Snapshot {
             Some(Case { subject: Subject::Node(node), finding: nodes::diagnose(node)? })
         });
         // A pod that has failed and been replaced is history, unless the user names it.
-        let is_named = |pod| matches!(scope, Scope::Pod { .. }) && scope.covers(pod);
-        let pods = self.pods.iter().filter(|pod| is_named(pod) || !self.is_replaced(pod));
+        let pods = self.pods.iter().filter(|pod| scope.names(pod) || !self.is_replaced(pod));
         // Each of these is checked against every node, and there may be thousands that are alike.
         let mut unscheduled = HashMap::new();
         let pods = pods.filter_map(|pod| {

@@ -32,8 +32,7 @@ pub fn diagnose(node: &Node) -> Option<Finding> {
     let NodeCondition { type_, status, reason, message, .. } = complaint(node)?;
     let [reason, message] = [reason, message].map(|text| text.as_deref().unwrap_or_default());
     let said = format!("{type_}={status} {reason}: {message}");
-    let known = || log::recognise(&said).filter(|finding| finding.code != Code::Unknown);
-    if let Some(finding) = own::read(reason, message).or_else(known) {
+    if let Some(finding) = own::read(reason, message).or_else(|| log::known_fault(&said)) {
         return Some(finding);
     }
     let name = node.name_any();

@@ -41,7 +41,7 @@ impl Snapshot {
                 previous,
                 workload: pod.workload(),
             };
-            let is_named = matches!(scope, Scope::Pod { .. }) && scope.covers(pod);
+            let is_named = scope.names(pod);
             let is_repeat = !seen.insert(log.workload.clone()) && !is_named;
             // A node's agents use its network, and are the likeliest causes.
             Some(((is_repeat, !is_named, !pod.uses_host_network(), !scope.covers(pod)), log))

@@ -11,7 +11,7 @@ pub fn read(reason: &str, message: &str) -> Option<Finding> {
     evidence.or(fix)?;
     let named = Code::ALL.iter().copied().find(|code| code.reason() == reason);
     // Where Kubernetes has a reason of its own, the words tell the code.
-    let known = || Some(log::recognise(message)?.code).filter(|&code| code != Code::Unknown);
+    let known = || log::known_fault(message).map(|finding| finding.code);
     let code = named.or_else(known).or(match reason {
         "StartError" | "CreateContainerError" => Some(Code::LaunchFailed),
         "FailedMount" => Some(Code::VolumeSetupFailed),

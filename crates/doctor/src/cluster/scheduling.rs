@@ -86,12 +86,12 @@ fn claim(snapshot: &Snapshot, pod: &Pod) -> Option<Fault> {
 
 /// Each node with what stands in the way there, the likeliest home of the pod first.
 pub fn survey<'a>(snapshot: &'a Snapshot, pod: &Pod) -> Vec<(&'a Node, Vec<Obstacle>)> {
-    let mut tenants = HashMap::<&str, Vec<&Pod>>::new();
+    let mut by_node = HashMap::<&str, Vec<&Pod>>::new();
     for other in snapshot.pods.iter().filter(|other| !other.is_finished()) {
-        tenants.entry(other.node().unwrap_or_default()).or_default().push(other);
+        by_node.entry(other.node().unwrap_or_default()).or_default().push(other);
     }
     let nodes = snapshot.nodes.iter().flatten().map(|node| {
-        let others = tenants.get(node.name_any().as_str()).map_or(&[][..], Vec::as_slice);
+        let others = by_node.get(node.name_any().as_str()).map_or(&[][..], Vec::as_slice);
         (node, obstacles::between(pod, node, others))
     });
     let mut nodes: Vec<_> = nodes.collect();

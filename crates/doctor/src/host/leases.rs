@@ -54,9 +54,7 @@ async fn count(
 ) -> Option<(usize, Vec<Lease>)> {
     let mut leases = match read(folder) {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => return None,
-        leases => leases
-            .map_err(|error| exam.gaps.push(format!("cannot read {}: {error}", folder.display())))
-            .ok()?,
+        leases => leases.map_err(|error| exam.cannot_read(folder, &error)).ok()?,
     };
     let owners = match runtime {
         Some(runtime) => socket::sandboxes(runtime).await,

@@ -87,6 +87,10 @@ fn berths_folders(berth: &Process) -> Folders {
 }
 
 impl Examination {
+    fn cannot_read(&mut self, path: &Path, error: &std::io::Error) {
+        self.gaps.push(format!("cannot read {}: {error}", path.display()));
+    }
+
     fn confirm(&mut self, faults: impl IntoIterator<Item = Fault>) {
         self.findings.extend(faults.into_iter().map(Finding::confirmed));
     }

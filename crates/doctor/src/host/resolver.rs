@@ -32,7 +32,7 @@ pub async fn examine(kubelet: Option<&Kubelet>, exam: &mut Examination) {
                 .caused_by(&error)
                 .fix(fix)]);
         }
-        Err(error) => return exam.gaps.push(format!("cannot read {}: {error}", path.display())),
+        Err(error) => return exam.cannot_read(path, &error),
     };
     let values = |key: &'static str| {
         let lines = text.lines().map(|line| line.split(['#', ';']).next().unwrap_or_default());

@@ -82,9 +82,7 @@ impl Runtime {
     fn read_config(&self, path: &Path, exam: &mut Examination) -> Option<Value> {
         let text = match super::read(path) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => return None,
-            text => text
-                .map_err(|error| exam.gaps.push(format!("cannot read {}: {error}", path.display())))
-                .ok()?,
+            text => text.map_err(|error| exam.cannot_read(path, &error)).ok()?,
         };
         let error = match toml::from_str(&text) {
             Ok(config) => return Some(config),

@@ -117,8 +117,7 @@ async fn without_v1(runtime: &Runtime, client: &Client) -> Fault {
     }
     match load_error(client).await {
         Some(error) => {
-            let known =
-                log::recognise(&error).filter(|it| it.code != Code::Unknown).map(|it| it.fix);
+            let known = log::known_fault(&error).map(|it| it.fix);
             fault(format!("{name}'s CRI plugin failed to load"))
                 .evidence(error)
                 .fix(known.unwrap_or(format!("correct {config}, and restart {name}")))
@@ -146,8 +145,8 @@ fn drivers(
     kubelet: &Kubelet,
     tells_driver: bool,
 ) -> Option<Finding> {
-    let runtimes = live["containerd"]["defaultRuntimeName"].as_str().filter(|_| !tells_driver)?;
-    let is_systemd = runtime::find(&live["containerd"]["runtimes"][runtimes], "SystemdCgroup")
+    let handler = live["containerd"]["defaultRuntimeName"].as_str().filter(|_| !tells_driver)?;
+    let is_systemd = runtime::find(&live["containerd"]["runtimes"][handler], "SystemdCgroup")
         == Some(&Value::Bool(true))
         || live["systemdCgroup"] == true;
     let own = if is_systemd { "systemd" } else { "cgroupfs" };

@@ -18,6 +18,7 @@ use std::io::{self, Read};
 use std::sync::mpsc::sync_channel;
 use std::{panic, thread};
 
+use berth_fault::Code;
 use encoding_rs::{Encoding, UTF_16BE, UTF_16LE};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
@@ -63,6 +64,11 @@ pub fn recognise(text: &str) -> Option<Finding> {
     let mut scan = Scan::new();
     read(text.as_bytes(), |batch| scan.add(&batch.sift())).ok()?;
     Report::new(verdict::findings(&scan)).findings().first().cloned()
+}
+
+/// The same, unless it is only a failure that the catalogue does not know.
+pub fn known_fault(text: &str) -> Option<Finding> {
+    recognise(text).filter(|finding| finding.code != Code::Unknown)
 }
 
 fn read(mut input: impl Read, mut emit: impl FnMut(Batch)) -> io::Result<()> {
