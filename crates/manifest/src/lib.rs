@@ -36,5 +36,5 @@ pub use kind::Kind;
 pub use marks::{Label, Taint};
 pub use object::{Object, ObjectKey};
 pub use path::FieldPath;
-pub use replicas::{TEMPLATE_HASH_LABEL, replicas};
+pub use replicas::replicas;
 pub use suggest::{did_you_mean, quoted};

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::suggest::{did_you_mean, quoted};
 use crate::validate::format::{Format, LABEL_VALUE, QUALIFIED_NAME};
 
-const EFFECTS: [&str; 3] = ["NoSchedule", "PreferNoSchedule", "NoExecute"];
+pub(crate) const EFFECTS: [&str; 3] = ["NoSchedule", "PreferNoSchedule", "NoExecute"];
 
 /// The labels in Kubernetes' own domains that NodeRestriction lets a node give itself.
 const NODES_OWN_DOMAINS: [&str; 2] = ["kubelet.kubernetes.io", "node.kubernetes.io"];

@@ -1,4 +1,4 @@
-//! The rules for where a pod may run, which the scheduler, a node's admission and the doctor share.
+//! The scheduler's rules for where a pod may run, which a node's admission and the doctor share.
 
 use std::collections::BTreeMap;
 

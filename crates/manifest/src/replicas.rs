@@ -8,7 +8,7 @@ use crate::shape::Shape;
 use crate::{Kind, defaults, limits};
 
 /// The label that tells the pods of one template from those of the next.
-pub const TEMPLATE_HASH_LABEL: &str = "pod-template-hash";
+const TEMPLATE_HASH_LABEL: &str = "pod-template-hash";
 
 /// The pods that `deployment` asks for, defaulted, and named `NAME-TEMPLATEHASH-INDEX`.
 ///

@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 /// The address of a sealed host's `eth0`. Its default route leads nowhere.
 pub const HOST_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 51, 100, 1);
 
-/// How long [`eventually`] waits. Generous, because tests share two cores.
+/// How long [`eventually`] waits. Generous, because tests run side by side.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Names the test that this process was started to run.

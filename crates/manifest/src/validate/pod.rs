@@ -7,6 +7,7 @@ use super::format::{
     DNS_LABEL, DNS_SUBDOMAIN, IP_ADDRESS, LABEL_VALUE, QUALIFIED_NAME, SEARCH_DOMAIN,
 };
 use super::{metadata, resources};
+use crate::marks::EFFECTS;
 use crate::suggest::{did_you_mean, quoted};
 
 pub(super) fn spec(spec: &Field) {
@@ -138,7 +139,7 @@ pub(super) fn toleration(toleration: &Field) {
     let (key, operator) = (toleration.get("key"), toleration.get("operator"));
     key.matches(QUALIFIED_NAME);
     operator.one_of(&["Equal", "Exists"]);
-    toleration.get("effect").one_of(&["NoSchedule", "PreferNoSchedule", "NoExecute"]);
+    toleration.get("effect").one_of(&EFFECTS);
     if operator.is("Exists") {
         toleration.get("value").forbidden("not allowed with the operator Exists");
     } else {
