@@ -22,7 +22,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::settings::Volume;
 use crate::sys;
-pub use mounts::unescape;
 pub use needs::{back_images, back_overlays, check, release_overlays};
 pub use root::BERTH_FOLDER;
 

@@ -1,9 +1,9 @@
 //! Which of the real host's mounts a node sees. An overlay of `/` shows none of them by itself.
 
 use std::collections::BTreeSet;
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
+
+use berth_runtime::Mount;
 
 /// Programs and their settings: every mount in these trees is part of the system.
 const SYSTEM_TREES: [&str; 8] = ["/bin", "/etc", "/lib", "/lib64", "/nix", "/opt", "/sbin", "/usr"];
@@ -13,33 +13,14 @@ const SYSTEM_TREES: [&str; 8] = ["/bin", "/etc", "/lib", "/lib64", "/nix", "/opt
 const SYSTEM_FOLDERS: [&str; 7] =
     ["/home", "/root", "/srv", "/var", "/var/home", "/var/lib", "/var/log"];
 
-/// The mount points in a `mountinfo` file, each before those beneath it.
-pub fn points(mountinfo: &[u8]) -> BTreeSet<PathBuf> {
-    let lines = mountinfo.split(|&byte| byte == b'\n');
-    lines.filter_map(|line| line.split(|&byte| byte == b' ').nth(4)).map(unescape).collect()
+/// Each before those beneath it.
+pub fn points(mounts: Vec<Mount>) -> BTreeSet<PathBuf> {
+    mounts.into_iter().map(|mount| mount.point).collect()
 }
 
 pub fn is_system(point: &Path) -> bool {
     SYSTEM_TREES.iter().any(|tree| point.starts_with(tree))
         || SYSTEM_FOLDERS.iter().any(|folder| point == Path::new(folder))
-}
-
-/// The kernel writes a space, tab, newline or backslash as `\` and three octal digits.
-pub fn unescape(mut field: &[u8]) -> PathBuf {
-    let mut path = Vec::new();
-    loop {
-        field = match field {
-            [b'\\', a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', rest @ ..] => {
-                path.push((a - b'0') << 6 | (b - b'0') << 3 | (c - b'0'));
-                rest
-            }
-            [byte, rest @ ..] => {
-                path.push(*byte);
-                rest
-            }
-            [] => return OsString::from_vec(path).into(),
-        };
-    }
 }
 
 #[cfg(test)]
@@ -59,7 +40,10 @@ mod tests {
 28 20 8:6 / /opt/my\040tools rw - ext4 /dev/sda6 rw
 29 20 8:7 / /usrdata rw - ext4 /dev/sda7 rw
 ";
-        let seen: Vec<_> = points(mountinfo).into_iter().filter(|point| is_system(point)).collect();
+        let seen: Vec<_> = points(Mount::parse_table(mountinfo))
+            .into_iter()
+            .filter(|point| is_system(point))
+            .collect();
         assert_eq!(seen, ["/home", "/opt/my tools", "/usr", "/usr/local", "/var"].map(Path::new));
     }
 }

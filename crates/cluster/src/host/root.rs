@@ -55,7 +55,7 @@ pub fn switch(spec: &HostSpec) -> Result<(), Fault> {
         })
     };
     let planning = |error| failed("planning the mounts of", top, error);
-    let points = mounts::points(&fs::read("/proc/thread-self/mountinfo").map_err(planning)?);
+    let points = mounts::points(berth_runtime::Mount::all().map_err(planning)?);
     let own = open(own_parts(spec, &points).map_err(planning)?)?;
     let shared = open(shared_parts(spec, &points).map_err(planning)?)?;
     let files = files(spec);

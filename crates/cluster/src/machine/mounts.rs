@@ -3,32 +3,28 @@
 use std::path::{Path, PathBuf};
 
 use berth_fault::Fault;
+use berth_runtime::Mount;
 
 use crate::files::{self, OrCannot};
-use crate::host::unescape;
 
 /// Also the pins by which CNI plugins know the same network namespaces.
 pub fn unmount_all(folder: &Path) -> Result<(), Fault> {
-    let table = Path::new("/proc/self/mountinfo");
-    let table = std::fs::read(table).or_cannot("read", table)?;
-    mounts_of(&table, folder).iter().try_for_each(|path| {
+    let mounts = Mount::all().or_cannot("find the mounts in", folder)?;
+    mounts_of(mounts, folder).iter().try_for_each(|path| {
         berth_runtime::unmount(path).or_cannot("unmount", path)?;
         if path.starts_with(folder) { Ok(()) } else { files::remove(path) }
     })
 }
 
 /// The deepest first.
-fn mounts_of(mountinfo: &[u8], folder: &Path) -> Vec<PathBuf> {
-    let mounts = mountinfo.split(|&byte| byte == b'\n').filter_map(|line| {
-        let mut fields = line.split(|&byte| byte == b' ').skip(3);
-        Some((fields.next()?, unescape(fields.next()?)))
-    });
-    let (own, others): (Vec<_>, Vec<_>) = mounts.partition(|(_, point)| point.starts_with(folder));
-    let is_pin = |(root, _): &(&[u8], PathBuf)| {
-        root.starts_with(b"net:[") && own.iter().any(|(same, _)| same == root)
+fn mounts_of(mounts: Vec<Mount>, folder: &Path) -> Vec<PathBuf> {
+    let (own, others): (Vec<_>, Vec<_>) =
+        mounts.into_iter().partition(|mount| mount.point.starts_with(folder));
+    let is_pin = |Mount { root, .. }: &Mount| {
+        root.to_string_lossy().starts_with("net:[") && own.iter().any(|same| same.root == *root)
     };
     let pins: Vec<_> = others.into_iter().filter(is_pin).collect();
-    let mut points: Vec<_> = own.into_iter().chain(pins).map(|(_, point)| point).collect();
+    let mut points: Vec<_> = own.into_iter().chain(pins).map(|mount| mount.point).collect();
     points.sort_by(|a, b| b.cmp(a));
     points
 }
@@ -47,6 +43,9 @@ mod tests {
 6 1 0:6 / /my\040state/node2 rw - tmpfs tmpfs rw
 ";
         let expected = ["/run/netns/cni-1", "/my state/node/memory/net", "/my state/node/memory"];
-        assert_eq!(mounts_of(table, Path::new("/my state/node")), expected.map(PathBuf::from));
+        assert_eq!(
+            mounts_of(Mount::parse_table(table), Path::new("/my state/node")),
+            expected.map(PathBuf::from)
+        );
     }
 }

@@ -2,10 +2,9 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
-use berth_runtime::Sandbox;
+use berth_runtime::{Mount, Sandbox};
 use berth_state::Twin;
 
 use super::Observed;
@@ -144,27 +143,10 @@ fn remove_with_mounts(folder: &Path) -> io::Result<()> {
     if berth_state::remove_tree(folder).is_ok() {
         return Ok(());
     }
-    let table = std::fs::read("/proc/self/mountinfo")?;
-    let points = table
-        .split(|&byte| byte == b'\n')
-        .filter_map(|line| line.split(|&byte| byte == b' ').nth(4));
+    let points = Mount::all()?.into_iter().map(|mount| mount.point);
     // Parents first, which take their children with them.
-    for point in BTreeSet::from_iter(points.map(unescape).filter(|point| point.starts_with(folder)))
-    {
+    for point in BTreeSet::from_iter(points.filter(|point| point.starts_with(folder))) {
         berth_runtime::unmount(&point)?;
     }
     berth_state::remove_tree(folder)
-}
-
-/// The mount table writes a space as `\040`.
-fn unescape(mut field: &[u8]) -> PathBuf {
-    let mut path = Vec::new();
-    while let Some((&byte, rest)) = field.split_first() {
-        let octal = rest.get(..3).filter(|_| byte == b'\\');
-        let escaped =
-            octal.and_then(|digits| u8::from_str_radix(str::from_utf8(digits).ok()?, 8).ok());
-        path.push(escaped.unwrap_or(byte));
-        field = &rest[escaped.map_or(0, |_| 3)..];
-    }
-    std::ffi::OsString::from_vec(path).into()
 }

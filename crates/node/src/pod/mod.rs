@@ -37,7 +37,7 @@ pub use self::isolation::Isolation;
 pub use self::observed::{Ended, Health, Hindrance, Observed, Run, Sandbox, Verdict};
 pub use self::plan::{is_outdated, wants_to_run};
 pub use self::sandbox::namespaces;
-pub use self::status::{RESIZE_CONDITIONS, held_status, waiting_reason};
+pub use self::status::{RESIZE_CONDITIONS, held_status, is_ready, waiting_reason};
 pub use self::steps::is_own_doing;
 use crate::key::PodKey;
 use crate::node::Node;

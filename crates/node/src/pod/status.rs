@@ -417,3 +417,8 @@ fn terminated(ended: &Ended, run: Option<&Run>) -> ContainerState {
     };
     ContainerState { terminated: Some(terminated), ..ContainerState::default() }
 }
+
+pub fn is_ready(status: Option<&PodStatus>) -> bool {
+    let mut conditions = status.into_iter().flat_map(|status| status.conditions.iter().flatten());
+    conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
+}

@@ -5,7 +5,6 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::PodStatus;
 use tokio::sync::{mpsc, watch};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -13,6 +12,7 @@ use super::observed::{Observed, Sandbox};
 use super::plan::{Step, plan};
 use super::recorder::Recorder;
 use super::reporter::{self, Reporter};
+use super::status::is_ready;
 use super::steps::{Job, Outcome, Slot};
 use super::{Desired, Inputs, PodContext, PodFolder, sandbox, status};
 use crate::blocking;
@@ -205,9 +205,4 @@ impl Worker {
             tracing::warn!("{key}: cannot remove its folder: {error}");
         }
     }
-}
-
-pub fn is_ready(status: Option<&PodStatus>) -> bool {
-    let mut conditions = status.into_iter().flat_map(|status| status.conditions.iter().flatten());
-    conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
 }

@@ -5,6 +5,7 @@ use std::io;
 use std::path::Path;
 
 use berth_fault::{Code, Fault, OrFault};
+use berth_runtime::Mount;
 use k8s_openapi::api::core::v1::VolumeMount;
 use rustix::fs::{AtFlags, CWD, StatxFlags};
 use rustix::mount::MountPropagationFlags;
@@ -56,25 +57,20 @@ impl Need {
             return Ok(None);
         }
         let id = rustix::fs::statx(CWD, path, AtFlags::empty(), StatxFlags::MNT_ID)?.stx_mnt_id;
-        let table = std::fs::read("/proc/self/mountinfo")?;
-        let table = String::from_utf8_lossy(&table);
-        let (point, offered) = offer(&table, id).ok_or(io::ErrorKind::NotFound)?;
-        Ok((offered < self).then(|| point.into()))
+        let mount = Mount::all()?.into_iter().find(|mount| mount.id == id);
+        let mount = mount.ok_or(io::ErrorKind::NotFound)?;
+        Ok((offer(&mount) < self).then(|| mount.point.display().to_string()))
     }
 }
 
-/// The mount point of the mount `id`, and the most that it can do.
-fn offer(table: &str, id: u64) -> Option<(&str, Need)> {
-    let prefix = format!("{id} ");
-    let mut fields = table.lines().find(|line| line.starts_with(&prefix))?.split(' ');
-    let point = fields.nth(4)?;
-    let tags = fields.skip(1).take_while(|&field| field != "-");
-    let offers = tags.map(|tag| match tag.split(':').next() {
+/// The most that a mount can do.
+fn offer(mount: &Mount) -> Need {
+    let offers = mount.tags.iter().map(|tag| match tag.split(':').next() {
         Some("shared") => Need::Bidirectional,
         Some("master") => Need::HostToContainer,
         _ => Need::Nothing,
     });
-    Some((point, offers.max().unwrap_or(Need::Nothing)))
+    offers.max().unwrap_or(Need::Nothing)
 }
 
 #[cfg(test)]
@@ -86,9 +82,7 @@ mod tests {
         let table = "21 1 8:1 / / rw shared:1 master:4 - ext4 /dev/sda1 rw\n\
             2 21 0:5 / /private rw - tmpfs shared:9 rw\n\
             3 21 0:6 / /follows rw master:2 - tmpfs tmpfs rw\n";
-        assert_eq!(offer(table, 21), Some(("/", Need::Bidirectional)));
-        assert_eq!(offer(table, 2), Some(("/private", Need::Nothing)));
-        assert_eq!(offer(table, 3), Some(("/follows", Need::HostToContainer)));
-        assert_eq!(offer(table, 1), None);
+        let offers = Vec::from_iter(Mount::parse_table(table.as_bytes()).iter().map(offer));
+        assert_eq!(offers, [Need::Bidirectional, Need::Nothing, Need::HostToContainer]);
     }
 }

@@ -11,14 +11,11 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use berth_state::{Lock, Record};
-use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags};
-use rustix::io::Errno;
-use rustix::mount::{MountPropagationFlags, UnmountFlags};
 use rustix::thread::UnshareFlags;
 
 use self::init::Init;
 pub use self::users::IdRange;
-use crate::Cgroup;
+use crate::{Cgroup, is_mount, unmount};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Namespace {
@@ -178,26 +175,4 @@ fn on_a_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Resu
         let thread = std::thread::Builder::new().spawn_scoped(scope, work)?;
         thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
-}
-
-/// Whether something is mounted at `path`.
-pub fn is_mount(path: &Path) -> bool {
-    let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::STATX_DONT_SYNC;
-    rustix::fs::statx(CWD, path, flags, StatxFlags::empty())
-        // A FUSE mount whose server has died cannot even be looked at.
-        .map_or_else(
-            |error| matches!(error, Errno::NOTCONN | Errno::STALE),
-            |found| found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT),
-        )
-}
-
-/// Detaches all that is mounted at `path`. Succeeds if nothing is.
-pub fn unmount(path: &Path) -> io::Result<()> {
-    while is_mount(path) {
-        // A bind of a shared mount is its peer, and would take the original's submounts with it.
-        let alone = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
-        rustix::mount::mount_change(path, alone)?;
-        rustix::mount::unmount(path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW)?;
-    }
-    Ok(())
 }

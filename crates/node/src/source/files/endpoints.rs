@@ -66,7 +66,7 @@ fn endpoint(pod: &Pod, service: &str, spec: &ServiceSpec) -> Option<Endpoint> {
     if matches!(status.phase.as_deref(), Some("Succeeded" | "Failed")) {
         return None;
     }
-    let serving = crate::pod::worker::is_ready(Some(status));
+    let serving = crate::pod::is_ready(Some(status));
     let terminating = pod.metadata.deletion_timestamp.is_some();
     let ready = spec.publish_not_ready_addresses == Some(true) || (serving && !terminating);
     Some(Endpoint {
