@@ -37,8 +37,10 @@ pub async fn serve(tenant: &Tenant, lodging: &Lodging) {
             for refused in refusals.iter().flatten().filter(|it| !told.contains(*it)) {
                 tell(tenant, *refused);
             }
+            // The notes are in the border's table, so they tell whether it is still there.
+            let is_due = has_changed || failure.is_some() || refusals.is_err();
             told = refusals.unwrap_or_default();
-            match has_changed || failure.is_some() {
+            match is_due {
                 true => open(lodging).await,
                 false => lodging.router.mend().await,
             }

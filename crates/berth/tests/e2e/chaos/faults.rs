@@ -154,7 +154,16 @@ impl Fault {
                 sleep(lasts);
                 within(network, "nft delete table ip cut");
             }
-            Self::FlushFirewall => _ = within(&node.networks()[dice.below(3)], "nft flush ruleset"),
+            Self::FlushFirewall => {
+                let network = dice.below(3);
+                // From a router, sometimes only the table that keeps its tenant in.
+                let border = "nft list tables | sed -n '/border-/s/^/delete /p' | nft -f -";
+                let is_partial = network > 0 && dice.below(3) == 0;
+                within(
+                    &node.networks()[network],
+                    if is_partial { border } else { "nft flush ruleset" },
+                );
+            }
             Self::FillDisk => {
                 // The first node shares a disk with the control planes.
                 let is_own = node.name != cluster.nodes[0].name && dice.below(4) > 0;
