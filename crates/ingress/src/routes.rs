@@ -39,7 +39,9 @@ impl<'a> Path<'a> {
     /// exposes. Browsers resolve those before they ask.
     pub fn parse(raw: &'a str) -> Option<Self> {
         let path: Cow<[u8]> = percent_decode_str(raw).into();
-        let strays = path.split(|&byte| byte == b'/').any(|part| matches!(part, b"." | b".."));
+        // Some backends also part a path at a backslash, or drop what follows a semicolon.
+        let mut parts = path.split(|&byte| matches!(byte, b'/' | b'\\'));
+        let strays = parts.any(|part| matches!(part, b"." | b".." | [b'.', b'.', b';', ..]));
         (!strays).then_some(Self(path))
     }
 }
@@ -194,7 +196,8 @@ mod tests {
     #[test]
     fn encoding_neither_hides_a_path_nor_leads_out_of_one() {
         check(&[&["/ root", "/admin x", "/é y"]], &["/%61dmin x", "/%C3%A9/a y", "/a..b/.c root"]);
-        for path in ["/a/../b", "/a/%2e%2E/b", "/a/..%2fb", "/a/.", "/.."] {
+        for path in ["/a/../b", "/a/%2e%2E/b", "/a/..%2fb", "/a/.", "/..", "/a/..;x/b", "/a/..%5cb"]
+        {
             assert!(Path::parse(path).is_none(), "{path}");
         }
     }
