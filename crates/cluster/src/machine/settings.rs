@@ -197,15 +197,24 @@ impl Wishes {
 
     /// A DNS name in lower case, as Kubernetes and certificates want one.
     pub fn parse_name(text: &str) -> Result<String, String> {
+        Self::name_within(text, 63)
+    }
+
+    /// A load balancer's may be longer than any node's.
+    pub fn parse_api_name(text: &str) -> Result<String, String> {
+        Self::name_within(text, 253)
+    }
+
+    fn name_within(text: &str, most: usize) -> Result<String, String> {
         let is_label = |label: &str| {
             let is_allowed =
                 |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
             !label.is_empty() && label.bytes().all(is_allowed) && label.trim_matches('-') == label
         };
-        match text.len() <= 63 && text.split('.').all(is_label) {
+        match text.len() <= most && text.split('.').all(is_label) {
             true => Ok(text.into()),
             false => Err(format!(
-                "{} is not a name of up to 63 lowercase letters, digits, dots and inner hyphens",
+                "{} is not a name of up to {most} lowercase letters, digits, dots and inner hyphens",
                 quoted(text)
             )),
         }
@@ -252,7 +261,8 @@ impl Shared {
             differs("podRange", range(self.pod_range), range(other.pod_range)),
             differs("serviceRange", range(self.service_range), range(other.service_range)),
             differs("network", self.network, other.network),
-            differs("serviceProxy", self.service_proxy, other.service_proxy),
+            (self.service_proxy != other.service_proxy)
+                .then(|| ("serviceProxy", serde_json::json!(self.service_proxy).to_string())),
             differs("noDns", self.no_dns, other.no_dns),
             differs("noIngress", self.no_ingress, other.no_ingress),
             differs("routing", self.routing, other.routing),
@@ -324,5 +334,12 @@ mod tests {
         let new = Wishes { routing: Some(Routing::Direct), ..Wishes::default() }.shared(&old);
         assert_eq!(old.differences(&new), [("routing", "vxlan".into())]);
         assert!(!Wishes { unset: vec!["noDns".into()], ..Wishes::default() }.shared(&old).no_dns);
+    }
+
+    #[test]
+    fn a_load_balancer_may_have_a_longer_name_than_a_node() {
+        let name = format!("{}.elb.eu-central-1.example.com", "a".repeat(49));
+        assert!(Wishes::parse_name(&name).is_err());
+        assert_eq!(Wishes::parse_api_name(&name), Ok(name));
     }
 }

@@ -30,12 +30,12 @@ const CLUSTER_KEYS: [&str; 15] = [
     "timeout",
 ];
 
-/// Reports every mistake at once. `nodes` is the count from the command line, if it has one.
-pub fn read(path: &Path, nodes: Option<u8>) -> Result<Options, Errors> {
-    config_file::read(path, |top| cluster(top, nodes))
+/// Reports every mistake at once. `flags` may decide how many nodes there are.
+pub fn read(path: &Path, flags: &Options) -> Result<Options, Errors> {
+    config_file::read(path, |top| cluster(top, flags))
 }
 
-fn cluster(top: &Field, count_flag: Option<u8>) -> Options {
+fn cluster(top: &Field, flags: &Options) -> Options {
     top.allow_only(&[&CLUSTER_KEYS[..], &NODE_KEYS, &ProgramFlags::KEYS].concat());
     let (nodes, mut each_node) = (top.get("nodes"), Vec::new());
     let count = match nodes.value.as_array() {
@@ -48,7 +48,7 @@ fn cluster(top: &Field, count_flag: Option<u8>) -> Options {
         each_node.push(node_flags(&node, &unscoped).of(None));
     }
     let pools = top.get("pools").parse(options::pool_count);
-    let exists = |node| match count_flag.or(count).or(pools).unwrap_or(1) {
+    let exists = |node| match flags.nodes.or(count).or(flags.pools).or(pools).unwrap_or(1) {
         count if node < count => Ok(()),
         count => Err(options::no_such_node(node, count)),
     };
@@ -128,7 +128,7 @@ controlPlaneArgs:
         let path = folder.path().canonicalize().unwrap().join("c.yaml");
         std::fs::write(&path, file).unwrap();
         let flags = Flags::parse_from([&["create"], flags].concat()).options;
-        let text = match read(&path, flags.nodes).map(|file| flags.or(file).settings().unwrap()) {
+        let text = match read(&path, &flags).map(|file| flags.or(file).settings().unwrap()) {
             Err(errors) => errors.to_string(),
             Ok(settings) => {
                 let mut words = vec![settings.routing.to_string()];
@@ -162,6 +162,7 @@ controlPlaneArgs:
     fn flags_override_the_file() {
         let flags = ["--nodes=1", "--routing=direct", "--port=90:9", "--node-label=zone=b@0"];
         assert_eq!(check(FILE.as_bytes(), &flags), "direct 127.0.0.1:90 --v=2 | zone=b");
+        assert!(check(b"labels: [zone=c@node-2]", &["--pools=3"]).contains("zone=c"));
     }
 
     #[test]

@@ -129,7 +129,7 @@ pub fn run(command: Command, context: &Context) -> anyhow::Result<ExitCode> {
             let (cluster, began) = (cluster(&name)?, Instant::now());
             let mut options = *options;
             if let Some(path) = config {
-                options = config::read(&path, options.nodes).map(|file| options.or(file))?;
+                options = config::read(&path, &options).map(|file| options.or(file))?;
             }
             let create = CreateOptions {
                 settings: options.settings()?,

@@ -112,7 +112,7 @@ struct ClusterFlags {
     #[arg(long, value_name = "ADDRESS")]
     floating_address: Option<Ipv4Addr>,
     /// Another name or address by which the API is reached
-    #[arg(long = "api-name", value_name = "NAME", value_parser = Wishes::parse_name)]
+    #[arg(long = "api-name", value_name = "NAME", value_parser = Wishes::parse_api_name)]
     api_names: Vec<String>,
     /// An argument for etcd, kube-apiserver, kube-controller-manager or kube-scheduler
     #[arg(long = "control-plane-arg", value_name = "PROGRAM:--FLAG=VALUE")]
@@ -194,7 +194,7 @@ impl Options {
                 no_ingress: top.get("noIngress").switch(),
                 routing: top.get("routing").parse(|text| Ok(text.parse()?)),
                 floating_address: top.get("floatingAddress").parse(address),
-                api_names: top.get("apiNames").list(Wishes::parse_name),
+                api_names: top.get("apiNames").list(Wishes::parse_api_name),
                 arguments: top.get("controlPlaneArgs").arguments(),
                 certificate_lifetime: top.get("certificateLifetime").parse(lifetime),
             },
