@@ -202,7 +202,7 @@ impl Container {
 pub fn reading(summary: String, words: &str) -> Fault {
     let mut quoted = berth_doctor::redact(words.trim().trim_end_matches('.'));
     quoted.truncate(quoted.floor_char_boundary(600));
-    let fault = match berth_doctor::log::recognise(words).filter(|it| it.code != Code::Unknown) {
+    let fault = match berth_doctor::log::known_fault(words) {
         Some(finding) => Fault::new(finding.code, finding.summary).fix(finding.fix),
         None => Fault::new(Code::ProviderPodFailed, &summary)
             .fix("correct what Zun names, or ask the cloud's operator; berth tries again"),
