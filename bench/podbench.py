@@ -11,8 +11,9 @@ scheduler is involved. Every time runs from just before the pod's own request
 
 A kubelet publishes a pod's address late, often together with Ready, so polling
 that address would only measure the status update again. With --callback, an
-address of this machine that pods can reach, each pod announces itself with one
-TCP connection and is polled from then on, which shows when it really serves.
+address of this machine that pods can reach, each pod that is started alone
+announces itself with one TCP connection and is polled from then on, which shows
+when it really serves.
 
 Needs kubectl, to read the kubeconfig, and only Python's standard library.
 """
@@ -97,9 +98,11 @@ class Bench:
             batches = [[f"serial-{index}"] for index in range(options.serial)]
             result["serial"] = self.timed(self.create, batches, started)
             result["serial"] |= self.timed(self.delete, batches, ["gone"])
+        # A poller for each pod of a burst would take the CPUs from the node.
+        self.listener = None
         if options.burst:
             batches = [[f"burst-{index}" for index in range(options.burst)]]
-            result["burst"] = self.timed(self.create, batches, started)
+            result["burst"] = self.timed(self.create, batches, ["ready"])
             if options.footprint:
                 result["loaded"] = footprint.measure(options.footprint)
             result["burst"] |= self.timed(self.delete, batches, ["gone"])
