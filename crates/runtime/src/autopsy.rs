@@ -92,7 +92,7 @@ fn mount_again(folder: &Folder, setup: &Setup, spec: &Spec) -> Option<PathBuf> {
     copy.create_root().ok()?;
     let layers = [&setup.layers[..], &[folder.disk().join(Folder::UPPER)]].concat();
     let volumes = mounts::volumes_to_read(spec).ok()?;
-    mounts::attach(&Root::mount(&copy, &layers, None).ok()?, volumes).ok()?;
+    mounts::attach(&Root::mount(&copy, &layers).ok()?, volumes).ok()?;
     Some(copy.path().join(Folder::ROOT))
 }
 

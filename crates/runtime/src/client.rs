@@ -11,8 +11,9 @@ use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncReadExt, Interest};
 
 use crate::bundle::Folder;
+use crate::launch::blank;
 use crate::protocol::{self, Build, Reply, Request};
-use crate::{Bundle, Cgroup, ContainerId, Exit, Pipe, Started, keeper};
+use crate::{Bundle, Cgroup, ContainerId, Exit, Pipe, Started, host, keeper};
 
 /// The containers of one node.
 #[derive(Debug)]
@@ -20,6 +21,8 @@ pub struct Runtime {
     folder: PathBuf,
     /// Where a new keeper goes, locked while one starts. A visitor never starts one.
     keeper_cgroup: Option<tokio::sync::Mutex<Cgroup>>,
+    /// Lent to each launch. Without it a launch is only slower.
+    blank: Option<OwnedFd>,
 }
 
 impl Runtime {
@@ -28,7 +31,9 @@ impl Runtime {
     pub async fn open(folder: &Path, memory: &Path, keeper_cgroup: Cgroup) -> Result<Self, Fault> {
         Folder::keep_bundles_in(folder, memory)
             .or_fault(Code::StateUnusable, || format!("cannot write in {}", folder.display()))?;
-        let runtime = Self { folder: folder.into(), keeper_cgroup: Some(keeper_cgroup.into()) };
+        let blank = host::apart(blank::make).and_then(Result::ok);
+        let runtime =
+            Self { folder: folder.into(), keeper_cgroup: Some(keeper_cgroup.into()), blank };
         keeper::allow_all_descriptors().map_err(|error| runtime.unreachable(&error))?;
         runtime.match_keeper().await.map_err(|error| runtime.unreachable(&error))?;
         Ok(runtime)
@@ -36,7 +41,7 @@ impl Runtime {
 
     /// Reaches the containers under `folder` while another process is in charge of them.
     pub fn visit(folder: &Path) -> Self {
-        Self { folder: folder.into(), keeper_cgroup: None }
+        Self { folder: folder.into(), keeper_cgroup: None, blank: None }
     }
 
     /// The launcher is part of the keeper, so an older keeper would ignore what is new in a spec.
@@ -85,9 +90,12 @@ impl Runtime {
     /// Starts a created container, and returns once its own program runs.
     pub async fn start(&self, id: &ContainerId) -> Result<Started, Fault> {
         let request = Request::Start(id.clone());
-        match self.launch(&request, &[]).await {
+        let blank = Vec::from_iter(self.blank.as_ref().map(AsFd::as_fd));
+        match self.launch(&request, &blank).await {
             // The next keeper knows whether the one that has died had started it.
-            Err(fault) if fault.code == Code::KeeperUnreachable => self.launch(&request, &[]).await,
+            Err(fault) if fault.code == Code::KeeperUnreachable => {
+                self.launch(&request, &blank).await
+            }
             launched => launched,
         }
         .map(|(started, ..)| started)

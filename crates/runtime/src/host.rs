@@ -90,7 +90,7 @@ pub fn overlay(folder: &Path) -> Result<(), Fault> {
     };
     let made = trial.create_root().and_then(|()| fs::create_dir(&lower));
     let mount = || {
-        Root::mount(&trial, std::slice::from_ref(&lower), None)?;
+        Root::mount(&trial, std::slice::from_ref(&lower))?;
         let written = File::create(root.join("file")).map(drop);
         _ = rustix::mount::unmount(&root, UnmountFlags::DETACH);
         written.or_else(unwritable)

@@ -167,7 +167,7 @@ pub fn fork_namespace_holder(socket: BorrowedFd<'_>, others: UnshareFlags) -> io
     if let Some(child) = Pid::from_raw(forked) {
         return Ok(child);
     }
-    live_as_child(socket, |socket| {
+    live_as_child([socket], || {
         while rustix::io::read(socket, &mut [0; 1]) == Ok(1) {
             let errno = unshare(others).err().and_then(|error| error.raw_os_error());
             _ = rustix::io::write(socket, &errno.unwrap_or(0).to_ne_bytes());
@@ -176,15 +176,17 @@ pub fn fork_namespace_holder(socket: BorrowedFd<'_>, others: UnshareFlags) -> io
     })
 }
 
-/// Runs `body` as the rest of a forked child's life, with `kept` as its one descriptor above the
+/// Runs `body` as the rest of a forked child's life, with only `kept` as its descriptors above the
 /// standard three, and signals as a new program expects them.
-pub fn live_as_child(kept: BorrowedFd<'_>, body: impl FnOnce(BorrowedFd<'_>) -> i32) -> ! {
-    let fd = kept.as_raw_fd();
-    // SAFETY: the values that own these descriptors live in frames that this function never
-    // returns to, and `body` is given none of them.
-    unsafe {
-        libc::syscall(libc::SYS_close_range, 3, fd - 1, 0);
-        libc::syscall(libc::SYS_close_range, fd + 1, u32::MAX, 0);
+pub fn live_as_child<const N: usize>(kept: [BorrowedFd<'_>; N], body: impl FnOnce() -> i32) -> ! {
+    let mut kept = kept.map(|fd| fd.as_raw_fd().cast_unsigned());
+    kept.sort_unstable();
+    let mut first = 3;
+    for end in kept.into_iter().chain([u32::MAX]) {
+        // SAFETY: the values that own these descriptors live in frames that this function never
+        // returns to, and `body` uses none of them. An empty range is refused, and closes nothing.
+        unsafe { libc::syscall(libc::SYS_close_range, first, end - 1, 0) };
+        first = end.saturating_add(1);
     }
     for signal in 1..=libc::SIGRTMAX() {
         // SAFETY: the default action runs no code of ours.
@@ -192,7 +194,7 @@ pub fn live_as_child(kept: BorrowedFd<'_>, body: impl FnOnce(BorrowedFd<'_>) -> 
     }
     // SAFETY: the set is initialised, and outlives the call.
     unsafe { libc::sigprocmask(libc::SIG_SETMASK, &signal_set(&[]), ptr::null_mut()) };
-    let status = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| body(kept)));
+    let status = std::panic::catch_unwind(std::panic::AssertUnwindSafe(body));
     exit(status.unwrap_or(1))
 }
 

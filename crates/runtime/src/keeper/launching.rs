@@ -53,6 +53,7 @@ struct Birth<'a> {
     /// `None` if it stays in the keeper's.
     cgroup: Option<&'a Cgroup>,
     new_pid_namespace: bool,
+    blank: Option<BorrowedFd<'a>>,
     /// Standard input, output and error. Where there is none, the keeper's own stays for now.
     stdio: [Option<BorrowedFd<'a>>; 3],
 }
@@ -64,6 +65,7 @@ impl Launching {
         key: Key,
         id: ContainerId,
         folder: Folder,
+        blank: Option<OwnedFd>,
     ) -> io::Result<Self> {
         let setup = folder.setup().ok_or_else(|| io::Error::other("it has no bundle"))?;
         let (theirs, ours) = match setup.input != Input::Closed && !setup.terminal {
@@ -77,6 +79,7 @@ impl Launching {
         let birth = Birth {
             cgroup: setup.runtime.is_none().then_some(&setup.cgroup),
             new_pid_namespace: setup.new_pid_namespace,
+            blank: blank.as_ref().map(AsFd::as_fd),
             stdio: [theirs.as_ref().map(AsFd::as_fd), Some(output.as_fd()), Some(errors.as_fd())],
         };
         let (process, reports) = fork(one, &birth, |child| match &setup.runtime {
@@ -98,7 +101,8 @@ impl Launching {
         stdio: Vec<OwnedFd>,
     ) -> io::Result<Self> {
         let stdio = [0, 1, 2].map(|index| stdio.get(index).map(AsFd::as_fd));
-        let birth = Birth { cgroup: Some(&target.cgroup), new_pid_namespace: false, stdio };
+        let birth =
+            Birth { cgroup: Some(&target.cgroup), new_pid_namespace: false, blank: None, stdio };
         let (process, reports) = fork(one, &birth, |child| launch::command(child, &target))?;
         Ok(Self::new(Purpose::Command, process, poller.watch(reports, Token::Report(key))?))
     }
@@ -193,8 +197,9 @@ fn fork(
     let redirected = (input.map_or(Ok(()), rustix::stdio::dup2_stdin))
         .and(output.map_or(Ok(()), rustix::stdio::dup2_stdout))
         .and(errors.map_or(Ok(()), rustix::stdio::dup2_stderr));
-    sys::live_as_child(theirs.as_fd(), |reports| {
-        let child = Child { one_thread: one, reports };
+    let (reports, blank) = (theirs.as_fd(), birth.blank);
+    sys::live_as_child([reports, blank.unwrap_or(reports)], || {
+        let child = Child { one_thread: one, reports, blank };
         child.await_record();
         let fault = match redirected {
             Ok(()) => body(child),

@@ -167,7 +167,7 @@ impl Keeper {
                 if let Some(client) = self.report_start(&id, client) {
                     let folder = Folder::of(&self.folder, &id);
                     self.launch(client, |one, poller, key| {
-                        Launching::container(one, poller, key, id, folder)
+                        Launching::container(one, poller, key, id, folder, fds.pop())
                     });
                 }
             }

@@ -52,7 +52,7 @@ pub fn container(child: Child<'_>, runtime: &Path, folder: &Folder, setup: &Setu
 }
 
 fn start(child: Child<'_>, runtime: &Path, folder: &Folder, setup: &Setup) -> Result<i32, Fault> {
-    root::Root::mount(folder, &setup.layers, None)?;
+    root::Root::mount(folder, &setup.layers)?;
     mounts::replace_cgroups(&setup.cgroup.parent()).step("show the runtime the pod's cgroup")?;
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     rustix::process::chdir(folder.path()).step("enter the bundle")?;

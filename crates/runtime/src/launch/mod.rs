@@ -4,6 +4,7 @@
 //! pod controls, so it resolves each of them by descriptor beneath the container's root, and
 //! mounts only onto descriptors.
 
+pub mod blank;
 pub mod delegate;
 mod identity;
 pub mod mounts;
@@ -45,6 +46,8 @@ pub enum Report {
 pub struct Child<'a> {
     pub one_thread: OneThread,
     pub reports: BorrowedFd<'a>,
+    /// The [`blank`] namespace, if the daemon has one.
+    pub blank: Option<BorrowedFd<'a>>,
 }
 
 impl Child<'_> {
@@ -100,7 +103,7 @@ pub fn container(child: Child<'_>, folder: &Folder, setup: &Setup) -> Fault {
         // Bind sources are taken before we leave the host's mount namespace, where they still
         // have their peers, so that a volume can propagate while nothing else does.
         let mounts = mounts::prepare(&spec, &setup.cgroup, users.as_ref())?;
-        let root = root::Root::mount(folder, &setup.layers, users.as_ref())?;
+        let root = root::Root::mount_from(child.blank, folder, &setup.layers, users.as_ref())?;
         mounts::attach(&root, mounts)?;
         root.furnish(&spec, linux, process.cwd())?;
         root.enter(&spec)?;

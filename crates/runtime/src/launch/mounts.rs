@@ -225,13 +225,9 @@ pub fn replace_cgroups(cgroup: &Cgroup) -> io::Result<()> {
     })
 }
 
-/// An image's layer as the pod's users own it. It is mounted over the original, since before
-/// Linux 6.15 an overlay takes no detached layer.
-pub fn idmapped(layer: &OwnedFd, users: &Users) -> io::Result<OwnedFd> {
-    let tree = mount::open_tree(layer, "", CLONE | OpenTreeFlags::AT_EMPTY_PATH)?;
-    users.map(tree.as_fd())?;
-    place(&tree, layer)?;
-    Ok(tree)
+/// A detached copy of a folder, which passes no mount back to the original.
+pub fn alone(folder: &Path) -> io::Result<OwnedFd> {
+    bind(folder, &Options::parse([]))
 }
 
 pub fn read_only_copy(target: BorrowedFd<'_>) -> io::Result<OwnedFd> {
@@ -253,7 +249,7 @@ pub fn read_only_copy(target: BorrowedFd<'_>) -> io::Result<OwnedFd> {
 pub fn mask(target: BorrowedFd<'_>) -> io::Result<OwnedFd> {
     match is_folder(target)? {
         true => filesystem("tmpfs", &Options::parse(["ro"])),
-        // The host's, because a volume could have put anything at the container's (CVE-2025-31133).
+        // Our own, because a volume could have put anything at the container's (CVE-2025-31133).
         // Read-only, so that the container cannot change its mode; it still takes writes.
         false => bind(Path::new("/dev/null"), &Options::parse(["ro"])),
     }

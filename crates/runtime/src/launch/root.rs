@@ -11,10 +11,10 @@ use oci_spec::runtime::{Linux, LinuxDevice, LinuxDeviceType, Spec};
 use rustix::fs::{self, AtFlags, CWD, FileType, Gid, Mode, OFlags, ResolveFlags, Uid};
 use rustix::io::Errno;
 use rustix::mount::{self, MountAttrFlags, MountFlags, MountPropagationFlags, UnmountFlags};
-use rustix::thread::UnshareFlags;
+use rustix::thread::{LinkNameSpaceType, UnshareFlags};
 
 use super::users::Users;
-use super::{Step, mounts};
+use super::{Step, blank, mounts};
 use crate::bundle::Folder;
 use crate::sys;
 
@@ -51,34 +51,45 @@ pub fn is_folder(fd: BorrowedFd<'_>) -> io::Result<bool> {
 pub struct Root(OwnedFd);
 
 impl Root {
-    /// Mounts the overlay in a new mount namespace, so that it ends with the container.
-    pub fn mount(
+    /// Mounts the overlay in a copy of the caller's mount namespace, at the folder's `ROOT`.
+    pub fn mount(folder: &Folder, layers: &[PathBuf]) -> Result<Self, Fault> {
+        Self::mount_from(None, folder, layers, None)
+    }
+
+    /// Mounts the overlay in a new mount namespace, so that it ends with the container. That is a
+    /// copy of `blank`, or else of the caller's.
+    pub fn mount_from(
+        blank: Option<BorrowedFd<'_>>,
         folder: &Folder,
         layers: &[PathBuf],
         users: Option<&Users>,
     ) -> Result<Self, Fault> {
-        sys::unshare(UnshareFlags::NEWNS).step("create a mount namespace")?;
-        mount::mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)
-            .step("leave the host's mounts")?;
-        rustix::process::umask(Mode::empty());
-
-        // Named by descriptor number, since the options must fit a page and cannot hold a comma.
-        let open = |path: &Path| {
-            fs::open(path, HANDLE, Mode::empty()).step(&format!("open {}", path.display()))
+        let take = |path: &Path| mounts::alone(path).step(&format!("open {}", path.display()));
+        let lower = layers.iter().rev().map(|layer| take(layer)).collect::<Result<Vec<_>, _>>()?;
+        let disk = take(folder.disk())?;
+        let open = |from: BorrowedFd<'_>, path: &Path| {
+            fs::openat(from, path, HANDLE, Mode::empty()).step(&format!("open {}", path.display()))
         };
-        let mut lower =
-            layers.iter().rev().map(|layer| open(layer)).collect::<Result<Vec<_>, _>>()?;
-        let (upper, work) =
-            (open(&folder.disk().join(Folder::UPPER))?, open(&folder.disk().join(Folder::WORK))?);
+        let upper = open(disk.as_fd(), Folder::UPPER.as_ref())?;
+        let work = open(disk.as_fd(), Folder::WORK.as_ref())?;
+        let descriptors = open(CWD, "/proc/self/fd".as_ref())?;
         if let Some(users) = users {
-            for layer in &mut lower {
-                *layer = mounts::idmapped(layer, users).step("map the ids of the image")?;
+            for layer in &lower {
+                users.map(layer.as_fd()).step("map the ids of the image")?;
             }
             // It is the container's root folder.
             let (owner, group) = (Uid::from_raw(users.ids.first), Gid::from_raw(users.ids.first));
             fs::chownat(&upper, "", Some(owner), Some(group), AtFlags::EMPTY_PATH)
                 .step("give the container's root to the pod's")?;
         }
+
+        let target = leave_host(blank, folder).step("create a mount namespace")?;
+        rustix::process::umask(Mode::empty());
+        // Before Linux 6.15 an overlay takes no detached layer, so they are piled up beneath it.
+        for part in lower.iter().chain([&disk]) {
+            mounts::place(part, &open(CWD, &target)?).step("attach the image")?;
+        }
+        // Named by descriptor number, since the options must fit a page and cannot hold a comma.
         let number = |fd: &OwnedFd| fd.as_raw_fd().to_string();
         let lower_numbers = lower.iter().map(number).collect::<Vec<_>>().join(":");
         // Without `volatile`, unmounting would sync the whole filesystem beneath it.
@@ -89,11 +100,10 @@ impl Root {
         );
         let options = CString::new(options).step("write the overlay's options")?;
 
-        let target = folder.path().join(Folder::ROOT);
-        rustix::process::chdir("/proc/self/fd").step("enter /proc/self/fd")?;
+        rustix::process::fchdir(descriptors).step("enter /proc/self/fd")?;
         mount::mount("overlay", &target, "overlay", MountFlags::empty(), &*options)
-            .map_err(|error| no_overlay(folder.disk(), error))?;
-        let root = open(&target)?;
+            .map_err(|error| no_overlay(folder.disk(), disk.as_fd(), error))?;
+        let root = open(CWD, &target)?;
         // An overlay that cannot use its work folder falls back to being read-only.
         if fs::fstatvfs(&root).is_ok_and(|it| it.f_flag.contains(fs::StatVfsMountFlags::RDONLY)) {
             let summary = format!("cannot write in {}", folder.disk().display());
@@ -249,23 +259,31 @@ impl Root {
     }
 }
 
+/// Returns where the root is to be mounted.
+fn leave_host(blank: Option<BorrowedFd<'_>>, folder: &Folder) -> io::Result<PathBuf> {
+    if let Some(blank) = blank {
+        rustix::thread::move_into_link_name_space(blank, Some(LinkNameSpaceType::Mount))?;
+    }
+    sys::unshare(UnshareFlags::NEWNS)?;
+    mount::mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
+    Ok(blank.map_or_else(|| folder.path().join(Folder::ROOT), |_| blank::STAGE.into()))
+}
+
 pub fn overlay_is_missing() -> Fault {
     Fault::new(Code::KernelFeatureMissing, "the kernel has no overlay filesystem")
         .evidence("mounting one fails with ENODEV")
         .fix("run `modprobe overlay`, or boot a kernel that is built with CONFIG_OVERLAY_FS")
 }
 
-/// `folder` is the container's.
-fn no_overlay(folder: &Path, error: Errno) -> Fault {
+/// `folder` is the container's, and `opened` leads to it.
+fn no_overlay(folder: &Path, opened: BorrowedFd<'_>, error: Errno) -> Fault {
     match error {
         Errno::NODEV => return overlay_is_missing(),
         Errno::NOSPC | Errno::DQUOT => return super::failed("cannot mount the root", &error),
         _ => {}
     }
     let folder = folder.parent().unwrap_or(folder);
-    let magic = fs::openat(CWD, folder, HANDLE, Mode::empty())
-        .and_then(fs::fstatfs)
-        .map_or(0, |found| found.f_type);
+    let magic = fs::fstatfs(opened).map_or(0, |found| found.f_type);
     let filesystem = match magic {
         0x794c_7630 => "overlay".into(),
         0x6969 => "NFS".into(),

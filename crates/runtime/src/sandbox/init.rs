@@ -13,7 +13,7 @@ use std::process::Command;
 use berth_state::{Durability, ProcessId, Record};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::{Gid, Mode, OFlags, Uid};
-use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
+use rustix::mount::{self, MountFlags};
 use rustix::process::{self, Signal, WaitId, WaitIdOptions};
 use rustix::thread::{self, UnshareFlags};
 use serde::{Deserialize, Serialize};
@@ -100,13 +100,7 @@ fn withdraw(program: &[u8], id: u32) -> io::Result<()> {
     _ = rustix::fs::open(c"/proc/self/oom_score_adj", OFlags::WRONLY, Mode::empty())
         .and_then(|score| rustix::io::write(score, b"-998"));
 
-    sys::unshare(UnshareFlags::NEWNS)?;
-    mount::mount_change(c"/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
-    // Any folder would do for the new root, and this one is sure to exist.
-    mount::mount(c"tmpfs", c"/proc", c"tmpfs", MountFlags::empty(), c"mode=555")?;
-    process::chdir(c"/proc")?;
-    process::pivot_root(c".", c".")?;
-    mount::unmount(c".", UnmountFlags::DETACH)?;
+    crate::launch::blank::enter_empty_root()?;
     let file = rustix::fs::open(c"/pause", OFlags::WRONLY | OFlags::CREATE, Mode::empty())?;
     rustix::io::write(&file, program)?;
     // The kernel lets no user trace a program that it cannot read.
