@@ -1,11 +1,14 @@
 //! The node's requests and watches.
 
+use std::time::Duration;
+
 use berth_daemon::Change;
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use kube::{Api, Client, Resource};
 use serde::de::DeserializeOwned;
 use tokio::sync::{Semaphore, watch};
+use tokio::time::Instant;
 
 /// Each request in flight is a TLS connection, and a burst of pods must not open one each.
 const CALLS_AT_ONCE: usize = 8;
@@ -20,12 +23,18 @@ pub fn status_code(error: &kube::Error) -> Option<u16> {
 pub struct Calls {
     pub client: Client,
     turns: Semaphore,
+    last_ended: watch::Sender<Instant>,
     reunions: watch::Sender<()>,
 }
 
 impl Calls {
     pub fn new(client: Client) -> Self {
-        Self { client, turns: Semaphore::new(CALLS_AT_ONCE), reunions: watch::Sender::default() }
+        Self {
+            client,
+            turns: Semaphore::new(CALLS_AT_ONCE),
+            last_ended: watch::Sender::new(Instant::now()),
+            reunions: watch::Sender::default(),
+        }
     }
 
     /// The objects that match `fields`, and then each change to them, for ever.
@@ -49,11 +58,22 @@ impl Calls {
     }
 
     pub async fn make<T>(&self, request: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
+        let answer = self.make_in_lull(request).await;
+        self.last_ended.send_replace(Instant::now());
+        answer
+    }
+
+    /// For a call that nothing waits for, and so does not end a lull.
+    pub async fn make_in_lull<T>(
+        &self,
+        request: impl Future<Output = kube::Result<T>>,
+    ) -> kube::Result<T> {
         let _turn = self.turns.acquire().await;
         berth_daemon::patiently(request).await
     }
 
-    pub fn is_idle(&self) -> bool {
+    pub fn is_idle_for(&self, lull: Duration) -> bool {
         self.turns.available_permits() == CALLS_AT_ONCE
+            && self.last_ended.borrow().elapsed() >= lull
     }
 }

@@ -1,4 +1,4 @@
-//! Sends events from one queue, behind the calls that a pod is waiting for.
+//! Sends events, behind the calls that a pod is waiting for.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -23,13 +23,17 @@ const QUEUE: usize = 4096;
 /// How many events are remembered, so that a repeat raises a count instead of making another.
 const REMEMBERED: usize = 1024;
 
-/// An event waits for a lull in other calls, looking this often, but for no longer than `PATIENCE`.
+/// An event waits for a lull of this length in other calls.
 const LULL: Duration = Duration::from_millis(20);
-const PATIENCE: Duration = Duration::from_secs(1);
 
-/// Events go one at a time, until they are this late. A busy API server gives each request an equal
-/// turn, so one at a time could fall behind for good.
-const LATE: Duration = Duration::from_secs(2);
+/// The longest that each kind waits for one. A pod's three normal events cost the API server as
+/// much as its start does, so they let a burst pass, and warnings have a queue of their own.
+const WARNING_PATIENCE: Duration = Duration::from_secs(1);
+const NORMAL_PATIENCE: Duration = Duration::from_secs(20);
+
+/// Events go one at a time, until they are this much later still. A busy API server gives each
+/// request an equal turn, so one at a time could fall behind for good.
+const LATE: Duration = Duration::from_secs(1);
 const CATCHING_UP: usize = 6;
 
 /// A repeat within this time is only counted, and goes out with a later one.
@@ -48,21 +52,33 @@ struct Sent {
     at: Instant,
 }
 
-pub struct Events(mpsc::Sender<(Occurrence, Instant)>);
+pub struct Events {
+    warnings: mpsc::Sender<(Occurrence, Instant)>,
+    normal: mpsc::Sender<(Occurrence, Instant)>,
+}
 
 impl Events {
     pub(super) fn start(calls: Arc<Calls>, node: String) -> Self {
-        let (queue, queued) = mpsc::channel(QUEUE);
-        tokio::spawn(Sender { calls, node, sent: Mutex::default() }.serve(queued));
-        Self(queue)
+        let [warnings, normal] = [WARNING_PATIENCE, NORMAL_PATIENCE].map(|patience| {
+            let (queue, queued) = mpsc::channel(QUEUE);
+            let (calls, node) = (calls.clone(), node.clone());
+            tokio::spawn(Sender { calls, node, sent: Mutex::default() }.serve(queued, patience));
+            queue
+        });
+        Self { warnings, normal }
     }
 
     pub fn about_pod(&self, pod: &PodKey, event: Event) {
-        _ = self.0.try_send((Occurrence { pod: Some(pod.clone()), event }, Instant::now()));
+        self.queue(Occurrence { pod: Some(pod.clone()), event });
     }
 
     pub fn about_node(&self, event: Event) {
-        _ = self.0.try_send((Occurrence { pod: None, event }, Instant::now()));
+        self.queue(Occurrence { pod: None, event });
+    }
+
+    fn queue(&self, occurrence: Occurrence) {
+        let queue = if occurrence.event.warning { &self.warnings } else { &self.normal };
+        _ = queue.try_send((occurrence, Instant::now()));
     }
 }
 
@@ -73,18 +89,20 @@ struct Sender {
 }
 
 impl Sender {
-    async fn serve(self, mut queued: mpsc::Receiver<(Occurrence, Instant)>) {
+    async fn serve(self, mut queued: mpsc::Receiver<(Occurrence, Instant)>, patience: Duration) {
         let mut held = None;
         while let Some((first, at)) = match held.take() {
             None => queued.recv().await,
             next => next,
         } {
             tokio::time::sleep_until(at + LULL).await;
-            while !self.calls.is_idle() && at.elapsed() < PATIENCE {
+            let is_filling = |queued: &mpsc::Receiver<_>| queued.len() > QUEUE * 3 / 4;
+            while !self.calls.is_idle_for(LULL) && at.elapsed() < patience && !is_filling(&queued) {
                 tokio::time::sleep(LULL).await;
             }
             let mut batch = vec![(first, at)];
-            while at.elapsed() > LATE && batch.len() < CATCHING_UP && held.is_none() {
+            let is_behind = at.elapsed() > patience + LATE || is_filling(&queued);
+            while is_behind && batch.len() < CATCHING_UP && held.is_none() {
                 match queued.try_recv() {
                     // A repeat must find the count of the one before it.
                     Ok(next) if batch.iter().any(|each| each.0 == next.0) => held = Some(next),
@@ -117,12 +135,18 @@ impl Sender {
         if let Some((name, count)) = earlier {
             let patch = Patch::Merge(json!({"count": count, "lastTimestamp": Time(time)}));
             // If it has expired meanwhile, it is made again.
-            if self.calls.make(events.patch(&name, &PatchParams::default(), &patch)).await.is_ok() {
+            if self
+                .calls
+                .make_in_lull(events.patch(&name, &PatchParams::default(), &patch))
+                .await
+                .is_ok()
+            {
                 return Ok(());
             }
         }
         let event = self.describe(&occurrence, time);
-        let create = async || self.calls.make(events.create(&PostParams::default(), &event)).await;
+        let create =
+            async || self.calls.make_in_lull(events.create(&PostParams::default(), &event)).await;
         let created = match create().await {
             // A connection that has just broken. The name is the same, so it cannot be made twice.
             Err(kube::Error::Service(error)) if !error.is::<tokio::time::error::Elapsed>() => {
