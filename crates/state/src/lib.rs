@@ -13,7 +13,7 @@ pub use folder::{Folder, remove_tree};
 pub use lock::Lock;
 pub use process::ProcessId;
 pub use record::{
-    Durability, Record, RecordError, Stored, boot_id, remove_unfinished, write_atomic,
+    Durability, Record, RecordError, Stored, boot_id, remove_unfinished, unfinished, write_atomic,
 };
 pub use twin::Twin;
 

@@ -124,14 +124,17 @@ pub fn write_atomic(
     }
 }
 
-/// Removes what a killed [`write_atomic`] has left in `folder`, where no one may now be writing.
+/// The files in `folder` that [`write_atomic`] is writing, or was when it was killed.
+pub fn unfinished(folder: &Path) -> impl Iterator<Item = PathBuf> {
+    let is_temporary = |name: &str| name.starts_with('.') && name.ends_with(".tmp");
+    (fs::read_dir(folder).into_iter().flatten().flatten())
+        .filter(move |entry| entry.file_name().to_str().is_some_and(is_temporary))
+        .map(|entry| entry.path())
+}
+
+/// Removes those files. No one may now be writing in `folder`.
 pub fn remove_unfinished(folder: &Path) {
-    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-        let name = entry.file_name();
-        if name.to_str().is_some_and(|name| name.starts_with('.') && name.ends_with(".tmp")) {
-            _ = fs::remove_file(entry.path());
-        }
-    }
+    unfinished(folder).for_each(|path| _ = fs::remove_file(path));
 }
 
 #[cfg(test)]

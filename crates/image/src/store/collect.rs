@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use berth_fault::{Code, Fault};
-use berth_state::{Durability, Record, RecordError};
+use berth_state::{Durability, Record, RecordError, remove_unfinished, unfinished};
 use serde::{Deserialize, Serialize};
 
 use super::work::{PINS, Work, discard};
@@ -92,13 +92,17 @@ impl Store {
         Ok(leased)
     }
 
-    /// Removes the work folders of processes that have died.
+    /// Removes the work folders and the half-written records of processes that have died.
     pub(super) fn sweep(&self) -> Result<(), Fault> {
-        if self.entries("work")?.is_empty() {
+        let records = ["leases", "names"].map(|name| self.path(name));
+        let is_whole = |folder: &PathBuf| unfinished(folder).next().is_none();
+        if self.entries("work")?.is_empty() && records.iter().all(is_whole) {
             return Ok(());
         }
-        // Under the lock no folder is between its creation and its owner's taking it.
+        // Under the lock no record is being written, and no folder is between its creation and its
+        // owner's taking it.
         let lock = self.exclusive()?;
+        records.iter().for_each(|folder| remove_unfinished(folder));
         let take = |path: PathBuf| {
             let folder = File::open(&path).ok()?;
             folder.try_lock().ok().map(|()| (path, folder))

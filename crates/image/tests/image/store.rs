@@ -98,6 +98,21 @@ fn what_a_power_cut_leaves_blocks_nothing() {
 }
 
 #[test]
+fn a_record_that_a_killed_process_had_begun_is_swept() {
+    sealed(|| {
+        let node = Node::new();
+        let image = node.import(&archive_of("x")).unwrap();
+        node.store.lease("pod", &image).unwrap();
+        for folder in ["leases", "names"] {
+            let whole = node.count(folder);
+            inside(&node.folder, &format!("touch {folder}/.e0db5af35e425af0.tmp"));
+            Store::open(&node.folder).unwrap();
+            assert_eq!(node.count(folder), whole);
+        }
+    });
+}
+
+#[test]
 fn a_dead_import_is_swept_and_a_live_one_is_not() {
     sealed(|| {
         if let Some(folder) = std::env::var_os("IMPORT_INTO") {

@@ -85,9 +85,11 @@ pub async fn serve(tenant: &Tenant, cni: &Cni) {
 impl Cni {
     pub fn new(settings: CniSettings, node: &NodeFolder) -> Self {
         let unseen = Fault::new(Code::CniConfigMissing, "the node has only just started");
+        let records = records_of(node);
+        berth_state::remove_unfinished(&records);
         Self {
             settings,
-            records: records_of(node),
+            records,
             pod_range: <_>::default(),
             installed: watch::Sender::new(Err(unseen)),
             touched: <_>::default(),
