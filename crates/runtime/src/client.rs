@@ -3,10 +3,9 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use berth_fault::{Code, Fault, OrFault};
-use rustix::net::SocketAddrUnix;
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncReadExt, Interest};
 
@@ -14,6 +13,9 @@ use crate::bundle::Folder;
 use crate::launch::blank;
 use crate::protocol::{self, Build, Reply, Request};
 use crate::{Bundle, Cgroup, ContainerId, Exit, Pipe, Started, host, keeper};
+
+/// A keeper that is not back by then has died, and the next request starts another.
+const UPGRADE_PATIENCE: Duration = Duration::from_secs(10);
 
 /// The containers of one node.
 #[derive(Debug)]
@@ -47,13 +49,33 @@ impl Runtime {
     /// The launcher is part of the keeper, so an older keeper would ignore what is new in a spec.
     async fn match_keeper(&self) -> io::Result<()> {
         let ours = Build::current()?;
-        let hello = self.ask(&Request::Hello, &[]).await?.reply().await;
-        if !matches!(hello, Ok((Reply::Hello(theirs), _)) if theirs == ours) {
-            let executable = keeper::guarded_executable()?;
-            // There is no reply: the exec closes the connection.
-            _ = self.ask(&Request::Upgrade, &[executable.as_fd()]).await?.reply().await;
+        if self.keeper_build().await?.as_ref() == Some(&ours) {
+            return Ok(());
+        }
+        let executable = keeper::guarded_executable()?;
+        // There is no reply: the exec closes the connection.
+        _ = self.ask(&Request::Upgrade, &[executable.as_fd()]).await?.reply().await;
+
+        // Its socket is closed for a moment. A keeper started then could take its place, and would
+        // not be the containers' parent.
+        let (visitor, deadline) = (Self::visit(&self.folder), Instant::now() + UPGRADE_PATIENCE);
+        while Instant::now() < deadline {
+            match visitor.keeper_build().await {
+                Ok(Some(theirs)) if theirs == ours => break,
+                Ok(Some(_)) => {
+                    return Err(io::Error::other("it is of another build, and failed to upgrade"));
+                }
+                _ => tokio::time::sleep(Duration::from_millis(5)).await,
+            }
         }
         Ok(())
+    }
+
+    async fn keeper_build(&self) -> io::Result<Option<Build>> {
+        Ok(match self.ask(&Request::Hello, &[]).await?.reply().await {
+            Ok((Reply::Hello(build), _)) => Some(build),
+            _ => None,
+        })
     }
 
     /// Writes a container's bundle and makes its cgroup. Blocks on the disk.
@@ -166,11 +188,12 @@ impl Runtime {
     }
 
     async fn ask(&self, request: &Request, fds: &[BorrowedFd<'_>]) -> io::Result<Connection> {
-        let socket = match (self.connect(), &self.keeper_cgroup) {
+        let connect = || protocol::connect(&self.folder);
+        let socket = match (connect(), &self.keeper_cgroup) {
             (Err(_), Some(cgroup)) => {
                 let cgroup = cgroup.lock().await;
-                match self.connect() {
-                    Err(_) => self.start_keeper(&cgroup).await.and_then(|()| self.connect())?,
+                match connect() {
+                    Err(_) => self.start_keeper(&cgroup).await.and_then(|()| connect())?,
                     connected => connected?,
                 }
             }
@@ -180,19 +203,12 @@ impl Runtime {
         Ok(Connection(crate::sys::register(socket)?))
     }
 
-    fn connect(&self) -> io::Result<OwnedFd> {
-        let folder = berth_state::Folder::open(&self.folder)?;
-        let socket = protocol::socket()?;
-        rustix::net::connect(&socket, &SocketAddrUnix::new(folder.short_path(protocol::SOCKET))?)?;
-        Ok(socket)
-    }
-
     async fn start_keeper(&self, cgroup: &Cgroup) -> io::Result<()> {
         cgroup.create()?;
         let mut command = keeper::command(&self.folder)?;
         cgroup.hold(&mut command)?;
         let mut keeper = tokio::process::Command::from(command).spawn()?;
-        // It closes its output once it listens.
+        // It closes its output once it listens, or finds that another does.
         if let Some(mut output) = keeper.stdout.take() {
             output.read_to_end(&mut Vec::new()).await?;
         }

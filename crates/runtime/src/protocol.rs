@@ -6,11 +6,12 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
 
 use berth_fault::Fault;
 use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -88,6 +89,14 @@ pub fn socket() -> io::Result<OwnedFd> {
         SocketFlags::CLOEXEC,
         None,
     )?)
+}
+
+/// Connects to the keeper of `folder`.
+pub fn connect(folder: &Path) -> io::Result<OwnedFd> {
+    let folder = berth_state::Folder::open(folder)?;
+    let socket = socket()?;
+    rustix::net::connect(&socket, &SocketAddrUnix::new(folder.short_path(SOCKET))?)?;
+    Ok(socket)
 }
 
 pub fn socket_pair() -> io::Result<(OwnedFd, OwnedFd)> {

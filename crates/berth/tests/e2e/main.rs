@@ -38,6 +38,7 @@ mod runtime;
 mod security;
 mod services;
 mod storage;
+mod strace;
 mod streams;
 mod tenants;
 mod three_nodes;

@@ -9,8 +9,9 @@ use berth_rig::images::Layout;
 use berth_rig::{eventually, run, scratch, sealed, sh};
 use serde_json::{Value, json};
 
-use crate::host::{Host, feed, kill, pids, pod, succeeded};
+use crate::host::{Host, feed, kill, parts, pids, pod, succeeded};
 use crate::kube::Kube;
+use crate::strace::Injection;
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
 const STATE: &str = "/var/lib/berth";
@@ -123,8 +124,16 @@ fn an_upgrade_restarts_no_pod_and_loses_no_line() {
         let (before, keeper) = (containers(), pids(&["berth", "keeper"]));
         sh(&format!("test /proc/{}/exe -ef {}", keeper[0], earlier.display()));
 
+        let failing = Injection::new(keeper[0], false, "execve", "error=ENOMEM");
         kill(&["daemon"]);
+        let (_, _, refusal) = parts(host.berth(&["get", "pods"]).output().unwrap());
+        assert!(refusal.contains("it is of another build, and failed to upgrade"), "{refusal}");
+        drop(failing);
+
+        // However long the keeper takes to come back, no other is started.
+        let _slow = Injection::new(keeper[0], false, "flock", "delay_enter=1s");
         assert_eq!(containers(), before);
+        assert_eq!(pids(&["berth", "keeper"]), keeper);
         crate::recovery::await_counting(&host, "count");
         sh(&format!("test /proc/{}/exe -ef {}", keeper[0], this.display()));
         host.exec("count", "timeout 60 sh -c 'until wget -qO- web/hostname; do sleep 0.1; done'");

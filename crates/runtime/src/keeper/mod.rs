@@ -13,6 +13,7 @@ use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use berth_fault::{Code, Fault};
 use berth_state::Lock;
@@ -29,10 +30,11 @@ use crate::protocol::{self, Build, Reply, Request};
 use crate::sys::{self, OneThread};
 use crate::{ContainerId, Exit};
 
-/// Keeps the containers under `folder`, for ever. The process must have one thread.
+/// Keeps the containers under `folder`, for ever, unless another keeper does. The process must have
+/// one thread.
 pub fn run(folder: &Path) -> io::Result<()> {
     let inputs = program::settle()?;
-    let _lock = Lock::exclusive(&folder.join("keeper.lock"))?;
+    let Some(_lock) = take_charge(folder)? else { return Ok(()) };
     let poller = Poller::new()?;
     let mut keeper = Keeper {
         one_thread: OneThread::check()?,
@@ -52,6 +54,17 @@ pub fn run(folder: &Path) -> io::Result<()> {
         for token in keeper.poller.wait()? {
             keeper.handle(token);
         }
+    }
+}
+
+/// Whoever holds the lock is either dying, or about to listen.
+fn take_charge(folder: &Path) -> io::Result<Option<Lock>> {
+    loop {
+        let lock = Lock::try_exclusive(&folder.join("keeper.lock"))?;
+        if lock.is_some() || protocol::connect(folder).is_ok() {
+            return Ok(lock);
+        }
+        std::thread::sleep(Duration::from_millis(5));
     }
 }
 
@@ -139,7 +152,7 @@ impl Keeper {
             Err(error) => {
                 tracing::warn!("cannot accept a connection: {error}");
                 // Out of descriptors. The listener stays readable, so this would spin.
-                std::thread::sleep(std::time::Duration::from_millis(50));
+                std::thread::sleep(Duration::from_millis(50));
             }
         }
     }

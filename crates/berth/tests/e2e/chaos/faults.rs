@@ -1,19 +1,18 @@
 //! The faults, and how each is brought about and ended.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Stdio};
 use std::thread::sleep;
 use std::time::Duration;
 
-use berth_rig::{require, sh};
+use berth_rig::sh;
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::Cluster;
 use super::cutter::LAYER_BYTES;
 use super::node::{Node, within};
 use crate::dice::Dice;
+use crate::strace::Injection;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
@@ -218,7 +217,7 @@ fn records(node: &Path, images: &Path) -> Vec<PathBuf> {
 
 /// strace, set to kill a process as it enters a system call for the so-manyth time.
 struct Trap {
-    strace: Child,
+    strace: Injection,
     victim: u32,
 }
 
@@ -227,24 +226,13 @@ impl Trap {
         let (calls, usual) = dice.pick(steps);
         let nth = 1 + dice.below(usual);
         println!("  at call {nth} of {calls}");
-        let mut strace = require("strace", "strace")
-            .args(["--output=/dev/null", &format!("--trace={calls}")])
-            .arg(format!("--inject={calls}:signal=KILL:when={nth}"))
-            .args(threads.then_some("--follow-forks"))
-            .arg(format!("--attach={victim}"))
-            .stderr(Stdio::piped())
-            .spawn()
-            .unwrap();
-        let mut said = String::new();
-        BufReader::new(strace.stderr.as_mut().unwrap()).read_line(&mut said).unwrap();
-        assert!(said.contains("attached"), "{said}");
+        let strace = Injection::new(victim, threads, calls, &format!("signal=KILL:when={nth}"));
         Self { strace, victim }
     }
 
     /// Whether it has sprung.
-    fn remove(mut self) -> bool {
-        signal(self.strace.id(), Signal::TERM);
-        self.strace.wait().unwrap();
+    fn remove(self) -> bool {
+        drop(self.strace);
         fs::read(format!("/proc/{}/cmdline", self.victim)).unwrap_or_default().is_empty()
     }
 }
