@@ -1,5 +1,6 @@
 //! The node's requests and watches.
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use berth_daemon::Change;
@@ -23,7 +24,7 @@ pub fn status_code(error: &kube::Error) -> Option<u16> {
 pub struct Calls {
     pub client: Client,
     turns: Semaphore,
-    last_ended: watch::Sender<Instant>,
+    last_ended: Mutex<Instant>,
     reunions: watch::Sender<()>,
 }
 
@@ -32,7 +33,7 @@ impl Calls {
         Self {
             client,
             turns: Semaphore::new(CALLS_AT_ONCE),
-            last_ended: watch::Sender::new(Instant::now()),
+            last_ended: Mutex::new(Instant::now()),
             reunions: watch::Sender::default(),
         }
     }
@@ -59,7 +60,7 @@ impl Calls {
 
     pub async fn make<T>(&self, request: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
         let answer = self.make_in_lull(request).await;
-        self.last_ended.send_replace(Instant::now());
+        *self.last_ended() = Instant::now();
         answer
     }
 
@@ -73,7 +74,10 @@ impl Calls {
     }
 
     pub fn is_idle_for(&self, lull: Duration) -> bool {
-        self.turns.available_permits() == CALLS_AT_ONCE
-            && self.last_ended.borrow().elapsed() >= lull
+        self.turns.available_permits() == CALLS_AT_ONCE && self.last_ended().elapsed() >= lull
+    }
+
+    fn last_ended(&self) -> MutexGuard<'_, Instant> {
+        self.last_ended.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
