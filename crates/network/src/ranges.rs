@@ -169,7 +169,7 @@ pub(crate) async fn release(links: &Links, tag: Tag) -> Result<(), Fault> {
 }
 
 /// The addresses that the tag has added, each with its link's index.
-async fn own_addresses(links: &Links, tag: Tag) -> Result<Vec<(u32, Ipv4Addr)>, Fault> {
+pub(crate) async fn own_addresses(links: &Links, tag: Tag) -> Result<Vec<(u32, Ipv4Addr)>, Fault> {
     let all = netlink::host_addresses(links).await?;
     // An address that was given no label has its link's name.
     let is_ours = |label: &str| label == tag.address_label() || tag.owns_link(label);

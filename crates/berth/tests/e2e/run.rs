@@ -285,6 +285,9 @@ fn a_firewall_that_drops_forwarded_traffic_is_named_and_the_demo_is_unaffected()
         sh(warning.split_once("Fix: ").unwrap().1.lines().next().unwrap());
         let (status, _, stderr) = parts(host.berth(&["run", "-f", HELLO]).output().unwrap());
         assert!(status == 0 && !stderr.contains("warning"), "{stderr}");
+        // The range of the Services has no links for a firewall to pass.
+        run(&mut host.berth(&["apply", "-f", HELLO]));
+        run(&mut host.berth(&["doctor", "--host"]));
     });
 }
 

@@ -10,7 +10,7 @@ use nlink::netlink::types::route::RouteType;
 use crate::fabric::tunnel;
 use crate::netlink::{self, Links, ipv4};
 use crate::tag::Tag;
-use crate::{Namespace, egress};
+use crate::{Namespace, egress, ranges};
 
 pub(super) const TCP: u8 = 6;
 pub(super) const UDP: u8 = 17;
@@ -138,13 +138,21 @@ pub(super) async fn typical(namespace: &Namespace, tag: Tag) -> Result<Vec<Packe
     Ok(packets)
 }
 
-/// The tags that have claimed a range on this host.
+/// The tags that have pods on this host. One that only holds a range for Services has none.
 pub(super) async fn tags(namespace: &Namespace) -> Result<Vec<Tag>, Fault> {
     let links = netlink::links(namespace)?;
     let routes = netlink::host_routes(&links).await?;
     let ours = routes.iter().filter(|route| netlink::is_ours(route));
     let metrics: BTreeSet<u32> = ours.filter_map(RouteMessage::priority).collect();
-    metrics.iter().map(|metric| Tag::parse(&format!("{metric:08x}"))).collect()
+    let mut tags = Vec::new();
+    for metric in metrics {
+        let tag = Tag::parse(&format!("{metric:08x}"))?;
+        let has_gateway = !ranges::own_addresses(&links, tag).await?.is_empty();
+        if has_gateway || netlink::find_link(&links, &tag.uplink()).await?.is_some() {
+            tags.push(tag);
+        }
+    }
+    Ok(tags)
 }
 
 /// A connection to the outside, and its answer. The names of the pods' links start with `ours`.
