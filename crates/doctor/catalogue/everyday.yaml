@@ -114,6 +114,17 @@
       without: |
         (runtime exec failed|exec failed|probe errored|probe failed)
 
+- code: storage-limit-exceeded
+  sees: "`Evicted`, with `Usage of EmptyDir volume ... exceeds the limit` or `exceeded its local ephemeral storage limit`"
+  cause: the pod wrote more than its own limit allows, to an emptyDir, its root or its log
+  summary: a pod was evicted for passing its own limit on storage
+  fix: raise the volume's `sizeLimit` or the container's `ephemeral-storage` limit, or make it write less
+  signs:
+    - text: |
+        Usage of EmptyDir volume ... exceeds the limit
+        ephemeral local storage usage exceeds the total limit of containers
+        exceeded its local ephemeral storage limit
+
 - code: cni-config-invalid
   sees: "`incompatible CNI versions`, or `failed to load CNI config list file`"
   cause: the first file in /etc/cni/net.d is damaged, or is for a newer specification than its plugins know

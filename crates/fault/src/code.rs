@@ -357,6 +357,8 @@ catalogue! {
     NodeUnavailable,
     /// A container was killed for using too much memory.
     ContainerOutOfMemory,
+    /// A pod was evicted for writing more than its own limit allows.
+    StorageLimitExceeded,
     /// A container fails its startup, readiness or liveness probe.
     ProbeFailing,
     /// A pod depends on a Service that has no ready endpoint.

@@ -75,6 +75,8 @@ pub struct Snapshot {
     services: Vec<Service>,
     slices: Option<Vec<EndpointSlice>>,
     logs: Vec<(Log, String)>,
+    /// Whether the pods are those of `berth run`, which kubectl cannot reach.
+    pub is_of_files: bool,
     /// What could not be read, and so was not checked.
     pub gaps: Vec<String>,
 }

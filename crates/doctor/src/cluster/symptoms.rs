@@ -93,10 +93,15 @@ impl Chart<'_> {
             .evidence(evidence.unwrap_or("it runs, and is not ready".into()))
             .fix(format!(
                 "check the probe's port, path or command, allow a slow start with a startupProbe, \
-                 and read `kubectl logs {} -c {name}`",
-                self.pod.arguments()
+                 and {}",
+                self.read_log(name)
             ));
         Some(Finding::confirmed(fault))
+    }
+
+    fn read_log(&self, container: &str) -> String {
+        let program = if self.snapshot.is_of_files { "berth" } else { "kubectl" };
+        format!("read `{program} logs {} -c {container}`", self.pod.arguments())
     }
 
     fn unknown(&self) -> Option<Finding> {
@@ -107,8 +112,10 @@ impl Chart<'_> {
             warnings.next().map(|it| self.quote(it, &format!("{}: {}", it.reason, it.message)));
         let last_words =
             self.log.as_ref().and_then(|log| Some(self.quote(log, &last_words(&log.message)?)));
-        let describe = format!("read `kubectl describe pod {}`", pod.arguments());
-        let logs = |name| format!("read `kubectl logs {} -c {name}`", pod.arguments());
+        let describe = match self.snapshot.is_of_files {
+            true => format!("read `berth get pods {} -o yaml`", pod.arguments()),
+            false => format!("read `kubectl describe pod {}`", pod.arguments()),
+        };
         let of_node = |node| format!("{describe}, and run `berth doctor --host` on {node}");
         let of_node = pod.node().map_or(describe.clone(), of_node);
         let is_recent = |condition| {
@@ -119,14 +126,14 @@ impl Chart<'_> {
         let (summary, fix) = match self.trouble {
             Trouble::Crashing(status, ended) => (
                 format!("the container {} of {workload} {}", status.name, ending(ended)),
-                logs(&status.name),
+                self.read_log(&status.name),
             ),
             Trouble::Unready(status) => (
                 format!(
                     "the container {} of {workload} runs, but keeps the pod waiting",
                     status.name
                 ),
-                logs(&status.name),
+                self.read_log(&status.name),
             ),
             Trouble::Terminating => (format!("{workload} is deleted, but does not go"), of_node),
             _ if pod.phase() == "Failed" => (format!("{workload} has failed"), describe),

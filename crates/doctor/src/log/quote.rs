@@ -65,6 +65,10 @@ impl Entry {
                 Take::First => place.end = range.start + word.len(),
                 Take::Last => place.start = range.end - word.len(),
                 Take::Longest => word.retain(|&byte| byte != b'\n'),
+                // Squeezing drops backticks, so a closing one is just outside the match.
+                Take::All if word.iter().filter(|&&byte| byte == b'`').count() % 2 == 1 => {
+                    word.push(b'`');
+                }
                 Take::All => {}
             }
             if hole.take == Take::All || !word.contains(&MASK) {

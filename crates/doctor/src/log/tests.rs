@@ -215,6 +215,12 @@ fn no_secret_is_quoted_however_the_line_is_cut() {
 }
 
 #[test]
+fn a_fix_that_ends_in_a_command_keeps_its_backtick() {
+    let paste = "Failed to pull image \"app\": not found. Fix: load it with `berth image import`\n";
+    assert_eq!(report(paste.as_bytes()).findings()[0].fix, "load it with `berth image import`");
+}
+
+#[test]
 fn an_archive_is_refused() {
     let error = examine(&b"\x1f\x8b\x08\0"[..]).unwrap_err();
     assert!(error.to_string().contains("compressed"), "{error}");

@@ -145,7 +145,7 @@ fn examines_the_pods_of_berth_run_and_changes_nothing() {
             &[
                 &["config-missing", "default/web"],
                 &["command-not-found", "default/lost"],
-                &["unknown", "exits with 3", "the gizmo broke"],
+                &["unknown", "exits with 3", "the gizmo broke", "`berth logs -n default failing"],
             ],
         );
         let examine_host = || host.berth(&["doctor", "--host"]);
