@@ -159,27 +159,3 @@ pub async fn services(context: &Context) -> anyhow::Result<Option<Services>> {
     }
     Ok(Some(services))
 }
-
-/// The pod `NAME` or `pod/NAME`, or a replica of `deployment/NAME`.
-pub async fn pod(context: &Context, namespace: &str, name: &str) -> anyhow::Result<Pod> {
-    let is_it = |pod: &Pod| match name.split_once('/') {
-        Some(("deploy" | "deployment" | "deployments" | "deployment.apps", name)) => {
-            pod.metadata.deletion_timestamp.is_none()
-                && pod.metadata.owner_references.iter().flatten().any(|owner| owner.name == name)
-        }
-        _ => pod.metadata.name.as_deref() == Some(bare_name(name)),
-    };
-    let found = pods(context)
-        .await?
-        .into_iter()
-        .find(|pod| pod.metadata.namespace.as_deref() == Some(namespace) && is_it(pod));
-    found.with_context(|| {
-        format!(
-            "there is no pod {name:?} in the namespace {namespace}; berth get pods -A lists them"
-        )
-    })
-}
-
-pub fn bare_name(name: &str) -> &str {
-    ["pod/", "pods/", "po/"].iter().find_map(|kind| name.strip_prefix(kind)).unwrap_or(name)
-}

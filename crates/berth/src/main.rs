@@ -9,6 +9,7 @@ mod interrupts;
 mod local;
 mod logging;
 mod phases;
+mod pod_name;
 mod programs;
 mod progress;
 mod reach;
@@ -51,7 +52,7 @@ fn main() -> ExitCode {
     cli.run().unwrap_or_else(|error| {
         match error.downcast_ref::<Fault>() {
             Some(fault) => eprintln!("error: {fault:#}"),
-            None => eprintln!("error: {}", berth_fault::chain(&*error)),
+            None => eprintln!("error: {}", remote::explain(&error)),
         }
         match error.is::<Usage>() || error.is::<berth_manifest::Errors>() {
             true => ExitCode::from(2),

@@ -118,3 +118,21 @@ pub async fn configure(file: Kubeconfig) -> Result<Config, Usage> {
     }
     Ok(config)
 }
+
+/// An error with all its causes. Those of kube are reworded, since it prints its own types.
+pub fn explain(error: &anyhow::Error) -> String {
+    let text = berth_fault::chain(&**error);
+    let Some(cause) = error.chain().find_map(|it| it.downcast_ref::<kube::Error>()) else {
+        return text;
+    };
+    let plain = match cause {
+        kube::Error::Api(status) => status.message.clone(),
+        kube::Error::Service(_) | kube::Error::HyperError(_) => format!(
+            "cannot reach the API server: {}; if it is a local cluster's, `berth cluster list` \
+             shows whether that has stopped",
+            error.root_cause()
+        ),
+        _ => return text,
+    };
+    text.replace(&berth_fault::chain(cause), &plain)
+}

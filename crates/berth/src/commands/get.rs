@@ -17,7 +17,7 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 use tokio::time::timeout;
 
-use crate::remote::Place;
+use crate::remote::{self, Place};
 use crate::{Context, Usage, local, reach, summary, table, tenants};
 
 #[derive(clap::Args)]
@@ -152,7 +152,7 @@ impl Args {
                     Err(error) => {
                         eprintln!(
                             "error: the tenant {name} is left out: {}",
-                            berth_fault::chain(&*error)
+                            remote::explain(&error)
                         );
                         status = ExitCode::FAILURE;
                     }

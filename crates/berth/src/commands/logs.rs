@@ -10,7 +10,7 @@ use kube::{Api, ResourceExt};
 use tokio::io::AsyncWriteExt;
 
 use crate::remote::Place;
-use crate::{Context, local, summary};
+use crate::{Context, local, pod_name, summary};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -39,10 +39,8 @@ pub async fn run(args: Args, context: &Context) -> anyhow::Result<()> {
     let mut output = tokio::io::stdout();
     let copied = match args.place.client(context).await? {
         Some(client) => {
-            let (pods, name) =
-                (Api::<Pod>::default_namespaced(client), local::bare_name(&args.pod));
-            let container =
-                Some(summary::container(&pods.get(name).await?, args.container.as_deref()).into());
+            let pod = pod_name::find_in(&client, &args.pod).await?;
+            let container = Some(summary::container(&pod, args.container.as_deref()).into());
             let params = LogParams {
                 container,
                 follow,
@@ -52,11 +50,13 @@ pub async fn run(args: Args, context: &Context) -> anyhow::Result<()> {
                 ..LogParams::default()
             };
             let mut output = futures::io::AllowStdIo::new(std::io::stdout());
-            futures::io::copy_buf(pods.log_stream(name, &params).await?, &mut output).await
+            let pods = Api::<Pod>::default_namespaced(client);
+            futures::io::copy_buf(pods.log_stream(&pod.name_any(), &params).await?, &mut output)
+                .await
         }
         None => {
             let namespace = args.place.local_namespace();
-            let pod = local::pod(context, namespace, &args.pod).await?;
+            let pod = pod_name::find_here(context, namespace, &args.pod).await?;
             let container = summary::container(&pod, args.container.as_deref());
             let options = LogOptions {
                 follow,

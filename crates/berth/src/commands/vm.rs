@@ -11,7 +11,7 @@ use kube::{Api, ResourceExt};
 use serde_json::json;
 
 use crate::remote::Place;
-use crate::{Context, local, summary};
+use crate::{Context, local, pod_name, summary};
 
 /// Asking again needs no right to list or watch.
 const POLL: Duration = Duration::from_millis(100);
@@ -157,8 +157,8 @@ impl Subject<'_> {
     async fn get(&self) -> anyhow::Result<Pod> {
         let Target { pod, place, .. } = self.target;
         match &self.pods {
-            Some(pods) => Ok(pods.get(local::bare_name(pod)).await?),
-            None => local::pod(self.context, place.local_namespace(), pod).await,
+            Some(pods) => pod_name::find_in(&pods.clone().into_client(), pod).await,
+            None => pod_name::find_here(self.context, place.local_namespace(), pod).await,
         }
     }
 

@@ -24,6 +24,10 @@ fn a_cluster_runs_what_kubectl_asks_for() {
         check_a_held_pod(&kube);
         check_a_static_pod(&host, &kube);
         check_berths_own_commands(&host);
+        kube.run(&format!("create deployment named --image {image} -- sleep 600"));
+        kube.run("rollout status deployment/named --timeout=60s");
+        let exec = ["exec", "deployment/named", "--cluster=dev", "--", "hostname"];
+        assert!(run(&mut host.berth(&exec)).starts_with("named-"));
 
         // With pods still running.
         run(&mut host.berth(&["cluster", "delete", "dev"]));
@@ -185,6 +189,8 @@ fn check_berths_own_commands(host: &Host) {
             .filter(|log| log == "mine\n")
             .ok_or(String::new())
     });
+    let refusal = |arguments: &[&str]| parts(berth(arguments).output().unwrap()).2;
+    assert_eq!(refusal(&["logs", "absent"]), "error: pods \"absent\" not found\n");
     let version = json!({"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object"}}});
     let definition = json!({"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition", "metadata": {"name": "boats.dock.test"},
         "spec": {"group": "dock.test", "scope": "Cluster", "names": {"plural": "boats", "kind": "Boat"}, "versions": [version]}});

@@ -20,7 +20,7 @@ use serde_json::json;
 use self::site::Site;
 use self::verdict::{Row, Standing};
 use crate::interrupts::Interrupts;
-use crate::remote::Place;
+use crate::remote::{self, Place};
 use crate::{Context, Usage, table};
 
 /// The time allowed for making the namespace, and again for deleting it.
@@ -70,7 +70,11 @@ pub async fn run(args: Args, context: &Context) -> anyhow::Result<ExitCode> {
         () = interrupts.next() => Err(anyhow::anyhow!("interrupted")),
     };
     if let Err(error) = &closed {
-        eprintln!("warning: cannot remove the namespace {}: {error:#}", site.namespace);
+        eprintln!(
+            "warning: cannot remove the namespace {}: {}",
+            site.namespace,
+            remote::explain(error)
+        );
     }
 
     let survey = surveyed?;

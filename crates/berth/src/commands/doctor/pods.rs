@@ -8,7 +8,7 @@ use berth_node::source::files::Client;
 use tokio::io::AsyncReadExt;
 
 use super::{Args, warn};
-use crate::{Context, Usage, local, summary};
+use crate::{Context, Usage, local, pod_name, remote, summary};
 
 /// Whether there is any place to look for pods.
 pub fn exist(args: &Args, context: &Context) -> bool {
@@ -24,11 +24,11 @@ pub async fn examine(args: &Args, context: &Context) -> Result<Vec<Finding>, Usa
         true => args.place.connect(context).await.map(Some),
         false => args.place.client(context).await,
     };
-    let client = client.map_err(|error| Usage(redact(&berth_fault::chain(&*error))))?;
+    let client = client.map_err(|error| Usage(redact(&remote::explain(&error))))?;
     let namespace =
         client.as_ref().map_or(args.place.local_namespace(), |it| it.default_namespace());
     let scope = match &args.pod {
-        Some(pod) => Scope::Pod { namespace: namespace.into(), name: local::bare_name(pod).into() },
+        Some(pod) => Scope::Pod { namespace: namespace.into(), name: pod_name::bare(pod).into() },
         None if args.place.names_namespace() && !args.all_namespaces => {
             Scope::Namespace(namespace.into())
         }
@@ -104,6 +104,7 @@ async fn of_daemon(daemon: &Client, scope: &Scope) -> Result<Snapshot, Fault> {
         );
     }
     let mut snapshot = Snapshot::new(daemon.watch().await?.next().await?.cloned().collect());
+    snapshot.is_of_files = true;
     for log in snapshot.wanted_logs(scope) {
         let Log { namespace, pod, container, previous, .. } = &log;
         let options = LogOptions {

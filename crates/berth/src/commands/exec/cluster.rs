@@ -13,14 +13,14 @@ use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Status;
 use kube::api::AttachParams;
 use kube::core::Request;
-use kube::{Api, Client};
+use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio_tungstenite::tungstenite::{self, Message};
 use tokio_util::io::ReaderStream;
 
 use super::{Args, terminal};
-use crate::{local, summary};
+use crate::{pod_name, summary};
 
 const STDIN: u8 = 0;
 const STDOUT: u8 = 1;
@@ -34,13 +34,12 @@ const CLOSE: u8 = 255;
 const PING_PERIOD: Duration = Duration::from_secs(20);
 
 pub async fn run(args: Args, client: Client) -> anyhow::Result<i32> {
-    let (pods, name) =
-        (Api::<Pod>::default_namespaced(client.clone()), local::bare_name(&args.pod));
-    let pod = pods.get(name).await?;
+    let pod = pod_name::find_in(&client, &args.pod).await?;
+    let (pods, name) = (Api::<Pod>::default_namespaced(client.clone()), pod.name_any());
     let container = summary::container(&pod, args.container.as_deref());
     let params = AttachParams::default().container(container);
     let params = params.stdin(args.stdin).tty(args.tty).stderr(!args.tty);
-    let request = Request::new(pods.resource_url()).exec(name, args.command, &params)?;
+    let request = Request::new(pods.resource_url()).exec(&name, args.command, &params)?;
     let connection = client.connect(request).await.with_context(|| {
         format!("cannot reach {container:?} in {name}, whose status is {}", summary::status(&pod))
     })?;

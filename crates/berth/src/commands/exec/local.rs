@@ -7,10 +7,10 @@ use berth_runtime::{ContainerId, Runtime};
 use futures::StreamExt;
 
 use super::{Args, terminal};
-use crate::{Context, local, summary};
+use crate::{Context, local, pod_name, summary};
 
 pub async fn run(args: Args, context: &Context) -> anyhow::Result<i32> {
-    let pod = local::pod(context, args.place.local_namespace(), &args.pod).await?;
+    let pod = pod_name::find_here(context, args.place.local_namespace(), &args.pod).await?;
     anyhow::ensure!(!berth_manifest::vm::is_vm(&pod), berth_node::NO_EXEC);
     let name = summary::container(&pod, args.container.as_deref());
     let status = summary::statuses(&pod).find(|status| status.name == name);
