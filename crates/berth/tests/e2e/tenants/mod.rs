@@ -35,7 +35,7 @@ struct Estate {
 
 #[test]
 fn tenants_share_nodes_and_nothing_else() {
-    check_an_estate(|_| {});
+    check_an_estate(ports::check_a_new_grant);
 }
 
 #[test]

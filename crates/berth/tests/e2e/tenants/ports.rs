@@ -69,3 +69,15 @@ pub fn check(estate: &Estate) {
     await_from_outside(&format!("{there}:9000"), "b");
     b.run("delete pod holder kubelet low");
 }
+
+/// A new grant reaches the tenant's API server, under the kubeconfig that it had.
+pub fn check_a_new_grant(Estate { system, b, .. }: &Estate) {
+    system.run(r#"patch tenant b --type=merge -p {"spec":{"ports":["31000-31001"]}}"#);
+    let create = "create service nodeport granted --tcp=80 --dry-run=server --node-port=30500";
+    await_output(
+        &mut b.kubectl(&create.split(' ').collect::<Vec<_>>()),
+        "The range of valid ports is 31000-31001",
+    );
+    b.apply(server("regranted", 0, "b", json!({})));
+    address_of(b, "regranted");
+}

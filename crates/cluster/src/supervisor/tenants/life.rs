@@ -109,7 +109,12 @@ async fn serve(
     let spec = accept(host, tenant);
     set_finalizer(host, tenant, true).await?;
     let mut kept = match host.recall(&name) {
-        Some(kept) => Kept { spec: spec.clone().unwrap_or(kept.spec.clone()), ..kept },
+        Some(kept) => {
+            let spec = spec.clone().unwrap_or(kept.spec.clone());
+            // Its API server reads this range only as it starts.
+            plane.take_if(|_| !spec.external && spec.node_ports() != kept.spec.node_ports());
+            Kept { spec, ..kept }
+        }
         None => host.register(&name, tenant.uid().unwrap_or_default(), spec.clone()?)?,
     };
     host.keep(&kept)?;
