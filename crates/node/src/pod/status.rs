@@ -300,6 +300,16 @@ impl View<'_> {
         self.pod_hindrance()
     }
 
+    /// kubectl shows this in place of the pod's own reason.
+    fn reason_for_no_run(&self) -> &str {
+        let has_init = self.desired.members.iter().any(|each| each.list() == "initContainers");
+        match &self.observed.verdict {
+            Some(Verdict::Failed { reason, .. }) => reason,
+            _ if has_init => INITIALIZING,
+            _ => CREATING,
+        }
+    }
+
     fn container(&self, member: &Member) -> ContainerStatus {
         let container = self.observed.container(member.name());
         let (run, previous) = (container.run.as_ref(), container.previous.as_ref());
@@ -332,12 +342,7 @@ impl View<'_> {
                 (terminated(&Ended::unknown(self.observed.ending.unwrap_or(self.now)), None), None)
             }
             (None, Some(hindrance)) => (waiting(hindrance), None),
-            (None, None)
-                if self.desired.members.iter().any(|each| each.list() == "initContainers") =>
-            {
-                (waiting((INITIALIZING, None)), None)
-            }
-            (None, None) => (waiting((CREATING, None)), None),
+            (None, None) => (waiting((self.reason_for_no_run(), None)), None),
         };
         let mounts = member.spec.volume_mounts.iter().flatten().map(|mount| VolumeMountStatus {
             name: mount.name.clone(),

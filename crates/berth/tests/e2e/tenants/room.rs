@@ -33,6 +33,7 @@ fn only_one_has_the_last_room(estate: &Estate) {
             other => Err(format!("{other:?}")),
         }
     });
+    assert!(loser.run("get pod big").contains(" OutOfcpu "));
     loser.await_field(node, cpu, "250m");
     system.await_field(node, cpu, "250m");
     assert_eq!(winner.get(node).pointer(cpu), Some(&whole));
