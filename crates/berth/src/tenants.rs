@@ -81,6 +81,13 @@ pub async fn await_ready(system: &Client, name: &str) -> Result<(), Fault> {
         let is_settled = status.phase != Phase::Pending || status.nodes == Some(0);
         (is_current && is_settled).then_some(status.phase == Phase::Ready)
     });
-    let is_ready = tokio::time::timeout(LIMIT, settled).await.unwrap_or(false);
-    is_ready.then_some(()).ok_or(last)
+    match tokio::time::timeout(LIMIT, settled).await {
+        Ok(true) => Ok(()),
+        Ok(false) => {
+            Err(last.fix(format!("correct the Tenant, or run: berth tenant delete {name}")))
+        }
+        Err(_) => Err(last
+            .evidence(format!("it has not become ready in {} s", LIMIT.as_secs()))
+            .fix("it may yet: watch `berth tenant list`")),
+    }
 }

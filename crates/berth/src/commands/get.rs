@@ -267,15 +267,18 @@ fn node_columns(node: &Node) -> Vec<Column> {
 }
 
 fn tenant_columns(tenant: &Tenant) -> Vec<Column> {
-    let (spec, status) = (Spec::read(&tenant.spec).unwrap_or_default(), &tenant.status);
-    let pools = if spec.pools.is_empty() { "<all>".into() } else { spec.pools.join(",") };
+    let (spec, status) = (Spec::read(&tenant.spec), &tenant.status);
+    // With a mistake in its spec a tenant runs as it did before, which is not on record here.
+    let shown = |show: fn(&Spec) -> String| spec.as_ref().map_or("<unknown>".into(), show);
+    let pools =
+        shown(|spec| if spec.pools.is_empty() { "<all>".into() } else { spec.pools.join(",") });
     vec![
         ("STATUS", format!("{:?}", status.phase), false),
         ("POOLS", pools, false),
         ("NODES", status.nodes.unwrap_or(0).to_string(), false),
         ("AGE", age(&tenant.metadata), false),
-        ("POD-RANGE", spec.pod_range.to_string(), true),
-        ("SERVICE-RANGE", spec.service_range.to_string(), true),
+        ("POD-RANGE", shown(|spec| spec.pod_range.to_string()), true),
+        ("SERVICE-RANGE", shown(|spec| spec.service_range.to_string()), true),
         ("SERVER", or_none(status.server.map(|server| server.to_string()).as_ref()), true),
         ("MESSAGE", status.message.clone().unwrap_or_default().replace('\n', " "), false),
     ]

@@ -96,8 +96,7 @@ pub async fn run(command: Command, context: &Context) -> anyhow::Result<()> {
             check_pools(&system, &spec).await?;
             create(&system, &name, &spec, kubeconfig).await?;
             eprintln!("Waiting for its control plane and its nodes");
-            let undo = format!("correct the Tenant, or run: berth tenant delete {name}");
-            tenants::await_ready(&system, &name).await.map_err(|fault| fault.fix(undo))?;
+            tenants::await_ready(&system, &name).await?;
             println!("Tenant {name} is ready after {:.1} s. Try:\n", began.elapsed().as_secs_f32());
             match cluster {
                 Some(cluster) => println!("  {}", super::cluster::first_command(&cluster, &name)?),
