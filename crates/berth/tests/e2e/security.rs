@@ -6,6 +6,7 @@ use berth_rig::{eventually, scratch, sealed, sh};
 use serde_json::{Value, json};
 
 use crate::host::{Host, kill, parts, pids, pod, succeeded};
+use crate::strace::Injection;
 
 /// Prints the fields of the shell's own status that `pattern` names, as `Name: value`.
 fn status(pattern: &str) -> String {
@@ -192,6 +193,17 @@ fn a_shared_pid_namespace_has_an_init_that_shows_nothing() {
         host.await_running("shared");
         sees_both();
         assert_eq!(pids(&["/pause"]), second);
+
+        // One that dies as it starts costs no container a run.
+        let stillborn = Injection::new(pids(&["daemon"])[0], true, "pivot_root", "signal=KILL");
+        let once = pod("once", "sleep 604", json!({"shareProcessNamespace": true}));
+        host.apply(&once);
+        let waiting = "/status/containerStatuses/0/state/waiting/reason";
+        host.await_field("once", waiting, "SandboxSetupFailed");
+        drop(stillborn);
+        host.await_running("once");
+        host.delete(&once);
+
         host.delete(&manifest);
         assert_eq!(pids(&["/pause"]), [0; 0]);
     });

@@ -210,7 +210,15 @@ fn join_namespaces(child: Child<'_>, namespaces: &[LinuxNamespace]) -> Result<()
 
 /// Joining a PID namespace only takes effect in a child. This returns in that child alone.
 fn continue_in_sibling(child: Child<'_>) -> Result<(), Fault> {
-    if let Some(sibling) = child.one_thread.fork_sibling().step("fork into the container")? {
+    let forked = match child.one_thread.fork_sibling() {
+        // How the kernel refuses a namespace whose init has died. A pod's next try has a new one.
+        Err(error) if error.kind() == io::ErrorKind::OutOfMemory => {
+            let summary = "cannot join the PID namespace: its init has ended, or memory is short";
+            return Err(Fault::new(Code::SandboxSetupFailed, summary));
+        }
+        other => other.step("fork into the container")?,
+    };
+    if let Some(sibling) = forked {
         _ = protocol::send(child.reports, &Report::Became(sibling.as_raw_pid()), &[]);
         sys::exit(0);
     }
