@@ -1,9 +1,10 @@
 //! The nodes' ports, which all tenants share.
 
-use berth_rig::require;
+use berth_rig::{eventually, require};
 use serde_json::json;
 
 use super::{Estate, address_of, await_event, await_output, await_page, server, service};
+use crate::host::pids;
 
 #[track_caller]
 pub fn await_from_outside(address: &str, word: &str) {
@@ -73,7 +74,10 @@ pub fn check(estate: &Estate) {
 /// A new grant reaches the tenant's API server, under the kubeconfig that it had.
 pub fn check_a_new_grant(Estate { system, b, .. }: &Estate) {
     system.run(r#"patch tenant b --type=merge -p {"spec":{"ports":["31000-31001"]}}"#);
-    let create = "create service nodeport granted --tcp=80 --dry-run=server --node-port=30500";
+    eventually("a new API server", || {
+        pids(&["--service-node-port-range=31000-31001"]).pop().ok_or(String::new())
+    });
+    let create = "create service nodeport granted --tcp=80 --node-port=30500";
     await_output(
         &mut b.kubectl(&create.split(' ').collect::<Vec<_>>()),
         "The range of valid ports is 31000-31001",
