@@ -5,6 +5,7 @@ mod election;
 mod events;
 mod listen;
 mod mirror;
+mod release;
 mod slices;
 mod watch;
 
@@ -12,5 +13,6 @@ pub use election::Election;
 pub use events::{Warnings, warn};
 pub use listen::{accept, accept_tls, serve_http1};
 pub use mirror::{Mirror, Name};
+pub use release::release_pod;
 pub use slices::{Endpoint, SERVICE_LABEL, Slice, Slices};
 pub use watch::{CALL_TIMEOUT, Change, changes, fault, patiently};

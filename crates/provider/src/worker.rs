@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_daemon::{fault, patiently};
+use berth_daemon::{fault, patiently, release_pod};
 use berth_fault::{Code, Fault, OrFault};
 use berth_node::elsewhere::share_of;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
-use kube::api::{DeleteParams, Patch, Preconditions};
+use kube::api::Patch;
 use kube::{Api, Resource, ResourceExt};
 use serde_json::json;
 use tokio::sync::{Semaphore, watch};
@@ -112,11 +112,12 @@ impl<P: Provider> Worker<P> {
         if !pod.finalizers().is_empty() && !status::is_over(&pod) {
             self.write(&pod, &Report::lost(&pod, None)).await?;
         }
-        if pod.metadata.deletion_grace_period_seconds != Some(0) {
-            let this_one = Preconditions { uid: pod.uid(), resource_version: None };
-            let params = DeleteParams::default().grace_period(0).preconditions(this_one);
+        // An API server that dies in the middle of a deletion leaves it with no grace period.
+        if pod.metadata.deletion_grace_period_seconds != Some(0) || pod.finalizers().is_empty() {
             let (api, name) = (self.api(&pod), pod.name_any());
-            settled("delete it", patiently(api.delete(&name, &params)).await.map(drop))?;
+            let node = pod.spec.and_then(|spec| spec.node_name).unwrap_or_default();
+            let released = patiently(release_pod(&api, &node, &name, &self.uid)).await;
+            released.map_err(|error| fault("delete it", &error))?;
         }
         Ok(None)
     }
@@ -126,8 +127,11 @@ impl<P: Provider> Worker<P> {
         let Some(status) = status::patch(pod, &new) else { return Ok(()) };
         let patch = Patch::Strategic(json!({"metadata": {"uid": self.uid}, "status": status}));
         let (api, name, params) = (self.api(pod), pod.name_any(), <_>::default());
-        let patched = patiently(api.patch_status(&name, &params, &patch)).await;
-        settled("report its status", patched.map(drop))
+        match patiently(api.patch_status(&name, &params, &patch)).await {
+            // The pod is gone, or replaced.
+            Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409) => Ok(()),
+            other => other.map(drop).map_err(|error| fault("report its status", &error)),
+        }
     }
 
     /// Gives an event to each of the pod's present faults that has none.
@@ -145,14 +149,6 @@ impl<P: Provider> Worker<P> {
     /// An answer is not worth parsing in full.
     fn api(&self, pod: &Pod) -> Api<Bound> {
         Api::namespaced(self.fleet.client.clone(), &pod.namespace().unwrap_or_default())
-    }
-}
-
-/// A pod that is gone or replaced needs nothing more.
-fn settled(what: &str, outcome: kube::Result<()>) -> Result<(), Fault> {
-    match outcome {
-        Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409) => Ok(()),
-        other => other.map_err(|error| fault(what, &error)),
     }
 }
 

@@ -126,6 +126,7 @@ pub async fn serve(
 }
 
 struct ApiSource {
+    node: String,
     calls: Arc<Calls>,
     events: Events,
     view: View,
@@ -139,7 +140,8 @@ impl ApiSource {
             .or_fault(Code::ApiUnreachable, || "cannot use the kubeconfig")?;
         let calls = Arc::new(Calls::new(client));
         Ok(Self {
-            events: Events::start(calls.clone(), node),
+            events: Events::start(calls.clone(), node.clone()),
+            node,
             calls,
             view: View::default(),
             followed: Arc::default(),

@@ -6,7 +6,7 @@ use berth_fault::Fault;
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::{Node, Pod, PodStatus};
 use kube::Api;
-use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
+use kube::api::{Patch, PatchParams};
 use serde_json::{Value, json};
 
 use super::statics::is_mirror;
@@ -92,16 +92,10 @@ impl ApiSource {
         }
     }
 
-    /// Removes the object at once, if it is still this pod's.
     pub(super) async fn delete(&self, pod: &PodKey) -> Result<(), Fault> {
-        let this_one = Preconditions { uid: Some(pod.uid.clone()), resource_version: None };
-        let params = DeleteParams::default().grace_period(0).preconditions(this_one);
-        match self.calls.make(self.pods(pod).delete(&pod.name, &params)).await {
-            Err(error) if !matches!(status_code(&error), Some(404 | 409)) => {
-                Err(fault("delete it", &error))
-            }
-            _ => Ok(()),
-        }
+        let pods = self.pods(pod);
+        let release = berth_daemon::release_pod(&pods, &self.node, &pod.name, &pod.uid);
+        self.calls.make(release).await.map_err(|error| fault("delete it", &error))
     }
 }
 
