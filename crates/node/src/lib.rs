@@ -23,6 +23,7 @@ pub mod source;
 mod stats;
 mod tenancy;
 mod tenant;
+mod trim;
 mod view;
 mod vm;
 mod volume;

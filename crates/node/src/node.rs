@@ -224,6 +224,7 @@ impl Node {
         node.ailments.set(Subject::Host, ailments::examine(&node.folder).await);
         tokio::spawn(ailments::watch_host(node.clone()));
         tokio::spawn(eviction::enforce_limits(node.clone()));
+        tokio::spawn(crate::trim::after_turnover(node.clone()));
         if let Some(policy) = eviction {
             tokio::spawn(eviction::relieve_pressure(node.clone(), policy));
         }

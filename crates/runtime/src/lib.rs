@@ -25,4 +25,6 @@ pub use client::{Follower, Runtime};
 pub use exec::{Pipe, Process};
 pub use mounts::{Mount, is_mount, unmount};
 pub use sandbox::{IdRange, Layout, Namespace, Sandbox};
-pub use sys::{detach, forbid_writes, register, shun_name_service_plugins, signal_numbered};
+pub use sys::{
+    detach, forbid_writes, register, return_free_memory, shun_name_service_plugins, signal_numbered,
+};

@@ -21,6 +21,15 @@ fn check(result: libc::c_long) -> io::Result<i32> {
     i32::try_from(result).ok().filter(|&value| value >= 0).ok_or_else(io::Error::last_os_error)
 }
 
+/// Returns the heap's free pages to the kernel. By itself glibc returns only those at its end.
+pub fn return_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes the allocator's own locks, and touches no memory that is in use.
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}
+
 /// Keeps a static executable to the name services that it has built in. Call it before any lookup.
 ///
 /// glibc would load each plugin that `/etc/nsswitch.conf` names, and with it the host's own C

@@ -1,6 +1,7 @@
 //! The node's memory and descriptors stay flat, however many pods have come and gone.
 
 use std::fs;
+use std::time::Duration;
 
 use berth_rig::{eventually, sealed};
 use serde_json::json;
@@ -13,6 +14,9 @@ const AT_ONCE: usize = 25;
 
 /// Until then, caches and the allocator's pools are still filling.
 const WARM: usize = 2000;
+
+/// The daemon returns its free memory once no pod has come or gone for ten seconds.
+const REST: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy, Debug)]
 struct Holdings {
@@ -31,7 +35,8 @@ fn ten_thousand_pods_leave_nothing_behind() {
         let mut warm = None;
         for done in (AT_ONCE..=10_000).step_by(AT_ONCE) {
             live_and_die(&pods, done);
-            if done % 1000 == 0 {
+            if done % WARM == 0 {
+                std::thread::sleep(REST);
                 println!("after {done}, the daemon and the keeper: {:?}", processes.map(holdings));
             }
             if done == WARM {
@@ -53,12 +58,17 @@ fn live_and_die(pods: &Pods, batch: usize) {
     for index in 0..AT_ONCE {
         pods.create(&pod(&format!("pod-{batch}-{index}"), "echo here; sleep 600", spec.clone()));
     }
+    // Listing without a pause would take most of the machine.
+    let list = || {
+        std::thread::sleep(Duration::from_millis(200));
+        pods.list()
+    };
     let ready = eventually("a batch to be ready", || {
-        Some(pods.list()).filter(|all| all.iter().all(is_ready)).ok_or(batch.to_string())
+        Some(list()).filter(|all| all.iter().all(is_ready)).ok_or(batch.to_string())
     });
     pods.log(name(&ready[0]), 60);
     ready.iter().for_each(|pod| pods.delete(name(pod)));
-    eventually("it to go", || pods.list().is_empty().then_some(()).ok_or(batch.to_string()));
+    eventually("it to go", || list().is_empty().then_some(()).ok_or(batch.to_string()));
 }
 
 fn holdings(pid: u32) -> Holdings {
