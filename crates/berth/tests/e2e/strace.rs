@@ -4,7 +4,6 @@ use std::io::{BufRead, BufReader};
 use std::process::{Child, Stdio};
 
 use berth_rig::require;
-use rustix::process::{Pid, Signal, kill_process};
 
 /// Lasts until it is dropped.
 pub struct Injection(Child);
@@ -29,7 +28,8 @@ impl Injection {
 
 impl Drop for Injection {
     fn drop(&mut self) {
-        kill_process(Pid::from_child(&self.0), Signal::TERM).unwrap();
+        // Asked to detach from a process that is dying, strace can wait for ever.
+        self.0.kill().unwrap();
         self.0.wait().unwrap();
     }
 }
